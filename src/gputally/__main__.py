@@ -1,0 +1,3 @@
+from gputally.cli.main import main
+
+main()

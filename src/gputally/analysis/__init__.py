@@ -1,0 +1,1 @@
+"""Pure calculations on the model."""

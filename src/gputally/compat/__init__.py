@@ -1,0 +1,1 @@
+"""The flags and layouts of the tools that gputally replaces."""

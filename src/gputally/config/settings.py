@@ -1,0 +1,56 @@
+"""The top-level settings. Each is a config key and a GPUTALLY_* variable."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field
+
+from gputally.model.units import Days, Seconds
+
+
+class Secret(str):
+    """Text that stays out of any repr, and so out of tracebacks and logs."""
+
+    def __repr__(self) -> str:
+        return "Secret(...)"
+
+
+class Settings(Struct, frozen=True, kw_only=True, rename="kebab"):
+    # Where to read
+    scheduler: Literal["slurm", "kubernetes", "none"] | None = None
+    cluster: tuple[str, ...] = ()
+    kubeconfig: str | None = None
+    prometheus: str | None = None
+    scrape: tuple[str, ...] = ()
+    saved: tuple[str, ...] = field(default=(), name="from")
+    fields: str | None = None
+    since: str | None = None
+    until: str | None = None
+    days: Days = 7
+    timeout: Seconds | None = None
+    slurm_path: str | None = None
+    partition_renamings: dict[str, str] = {}
+
+    # How to show it
+    output: Literal["table", "json", "csv", "html"] = "table"
+    table: str | None = None
+    sort: str | None = None
+    show_empty_reports: bool = False
+    verbose: bool = False
+
+    # Mail
+    sender: str | None = None
+    reply_to: str | None = None
+    email_method: Literal["simple", "ldap"] = "simple"
+    email_domain_name: str | None = None
+    external_emails: dict[str, str] = {}
+    email_files_path: str | None = None
+    violation_logs_path: str | None = None
+    greeting_method: Literal["basic", "getent", "ldap", "custom"] = "basic"
+    workday_method: Literal["always", "usa", "file", "custom"] = "always"
+    holidays_file: str | None = None
+    smtp_server: str = "localhost"
+    smtp_port: Annotated[int, Meta(ge=1, le=65535)] = 25
+    smtp_tls: Literal["auto", "required", "unverified", "off"] = "auto"
+    smtp_ca_file: str | None = None
+    smtp_user: str | None = None
+    smtp_password: Secret | None = None

@@ -1,0 +1,1 @@
+"""The nouns, units, time windows and the GPU catalogue. No I/O."""

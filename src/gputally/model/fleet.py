@@ -1,0 +1,99 @@
+"""What a cluster offers at one moment. None always means unknown, never zero."""
+
+from msgspec import Struct
+
+from gputally.model.runs import Run, Sharing
+
+
+class Stock(Struct, kw_only=True, gc=False):
+    """One kind of GPU on a node, in the units that a user asks for.
+
+    A MIG instance or a time slice is one unit. A card that carries shards or fractions is one
+    unit, allocated as soon as any part of it is.
+    """
+
+    model: str | None  # As the scheduler names it; a MIG profile is a model of its own.
+    total: int
+    allocated: int | None
+    withdrawn: int = 0  # Part of `total` that the scheduler will not hand out: unhealthy cards.
+    sharing: Sharing = Sharing.NONE
+    cards_each: float | None = 1.0  # Physical cards in one unit.
+    mem_gib: float | None = None  # GPU memory behind one unit.
+    shares_each: int | None = None  # Shards or MPS units on one card.
+    spare_shares: int | None = None  # Those left on cards that already carry some.
+    resource: str = ""  # The name to request it by.
+    uuids: tuple[str, ...] = ()
+    consumable: bool = True  # False: the scheduler never counts its use.
+
+
+class Node(Struct, kw_only=True, gc=False):
+    name: str
+    state: str | None = None  # The scheduler's own words, with every flag.
+    pools: tuple[str, ...] = ()
+    stocks: tuple[Stock, ...] = ()
+    cpus: float | None = None
+    cpus_left: float | None = None  # Not allocated; what the OS sees as idle plays no part.
+    mem_gib: float | None = None
+    mem_left_gib: float | None = None
+    closed_reason: str | None = None  # Why it takes no new work from anybody.
+    reserved: bool = False  # Under a reservation now, whether or not we know which.
+    kept_for: str | None = None  # The only user who may have the rest of it.
+    instance_type: str | None = None
+    spot: bool | None = None
+    address: str | None = None  # Where its exporters can be reached, if not by its name.
+
+
+class Pool(Struct, kw_only=True):
+    """A partition or a node group."""
+
+    name: str
+    default: bool = False
+    down_reason: str | None = None  # Why it starts nobody's work.
+    barred_reason: str | None = None  # Why it is closed to the viewer.
+    caveat: str | None = None  # A restriction that could not be checked for the viewer.
+    account: str | None = None  # What the viewer must name to be let in, if not their default.
+    qos: str | None = None
+    max_seconds: float | None = None
+    default_seconds: float | None = None
+    default_mem_per_cpu_gib: float | None = None
+
+
+class Reservation(Struct, kw_only=True):
+    name: str
+    nodes: frozenset[str]
+    starts_at: float | None
+    ends_at: float | None
+    active: bool
+    admits_viewer: bool  # False also where that is not known.
+    account: str | None = None  # The account through which it admits them.
+
+
+class Snapshot(Struct, kw_only=True):
+    system: str  # slurm or kubernetes.
+    cluster: str | None
+    taken_at: float
+    viewer: str | None = None  # The user for whom reservations and pools were judged.
+    nodes: list[Node] = []
+    pools: list[Pool] = []
+    reservations: list[Reservation] = []
+    runs: list[Run] | None = None  # Those that hold or wait; None if they could not be listed.
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    """What somebody wants on one node."""
+
+    gpus: int = 1
+    cpus: int | None = None
+    mem_gib: float | None = None
+    seconds: float | None = None
+
+
+class Placement(Struct, kw_only=True):
+    """Somewhere that a request fits now."""
+
+    request: Request
+    node: Node
+    stock: Stock
+    pool: Pool | None
+    reservation: Reservation | None = None  # It fits only by asking for this.
+    max_seconds: float | None = None  # Longer than this runs into somebody's reservation.

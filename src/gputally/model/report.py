@@ -1,0 +1,64 @@
+"""The one result type. Every output format is made from it and from nothing else."""
+
+from enum import Enum, auto
+from typing import Any
+
+from msgspec import Struct
+
+from gputally.model.remarks import Problem
+from gputally.model.window import Window
+
+Row = dict[str, Any]
+
+
+class Kind(Enum):
+    """How a column's values are shown to people. JSON and CSV keep them exact."""
+
+    TEXT = auto()
+    PROSE = auto()  # Text that is wrapped, not cut, on a narrow terminal.
+    COUNT = auto()
+    DECIMAL = auto()
+    PERCENT = auto()
+    GIB = auto()
+    SECONDS = auto()
+    TIME = auto()  # Epoch seconds; ISO 8601 in JSON and CSV.
+    FLAG = auto()
+    STATUS = auto()  # A word such as ok, warning or failed, coloured to match.
+    HOLDERS = auto()  # A list of {id, owner, gpus}.
+    BAR = auto()  # Drawn from the row's columns named in `parts`; for people only.
+    SERIES = auto()  # Evenly spaced values, None for a gap: a sparkline or a chart.
+
+
+class Column(Struct, frozen=True):
+    name: str
+    kind: Kind = Kind.TEXT
+    label: str | None = None  # The heading for people, if not made from the name.
+    shown: bool = True  # False: only in JSON and CSV.
+    optional: bool = False  # Hidden from people where no row has a value.
+    parts: tuple[str, ...] = ()  # BAR: its segments. SERIES: the start and end time columns.
+    ceiling: float | None = None  # SERIES: the top of the scale, if not the largest value.
+
+
+class Table(Struct, kw_only=True):
+    name: str
+    title: str
+    columns: list[Column]
+    rows: list[Row]
+    total: Row | None = None
+    shown: bool = True  # False: only in JSON and CSV.
+    brief: list[Row] | None = None  # The rows for a terminal, where all would be too many.
+    brief_caption: str | None = None  # What `brief` leaves out, and how to see it.
+    if_empty: str | None = None  # Said in place of an empty table; None says nothing.
+
+
+class Report(Struct, kw_only=True):
+    name: str
+    title: str
+    as_of: float
+    window: Window | None = None
+    headline: str | None = None
+    tables: list[Table]  # In the order for people.
+    main_table: str | None = None  # The default for CSV, if not the first.
+    problems: list[Problem] = []
+    notes: list[str] = []
+    simulated: bool = False

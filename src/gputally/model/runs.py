@@ -1,0 +1,99 @@
+"""Who holds GPUs. None always means unknown, never zero."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from gputally.model.units import SECONDS_PER_HOUR
+
+
+class Sharing(StrEnum):
+    NONE = "none"
+    MIG = "mig"
+    TIME_SLICING = "time-slicing"
+    MPS = "mps"
+    FRACTION = "fraction"
+    VGPU = "vgpu"
+    SHARD = "shard"
+
+
+class Phase(StrEnum):
+    WAITING = "waiting"
+    HOLDING = "holding"  # Suspended jobs and terminating pods too: they keep their GPUs.
+    ENDED = "ended"
+
+
+class Grant(Struct, frozen=True, kw_only=True, gc=False):
+    """The part of one kind of GPU that a run holds or, while it waits, asks for."""
+
+    node: str | None = None  # None where only the run's total is known.
+    model: str | None = None  # Equal to the Stock.model that it comes out of.
+    gpus: float | None  # In that stock's units: a MIG instance is 1, half a card is 0.5.
+    cards: float | None  # In physical cards.
+    sharing: Sharing = Sharing.NONE
+    shares: int | None = None  # Shards or MPS units, where the scheduler counts in those.
+    mem_gib: float | None = None  # GPU memory that the whole grant is entitled to.
+    indexes: tuple[int, ...] = ()  # The scheduler's numbering, which need not be the driver's.
+    uuids: tuple[str, ...] = ()
+
+
+class Run(Struct, kw_only=True, gc=False):
+    """One stay on the hardware: an attempt of a job, or a container of a pod."""
+
+    system: str  # slurm or kubernetes.
+    cluster: str | None
+    scheduler: str | None  # What placed it: slurm, default-scheduler, volcano, ...
+    id: str  # What a person types: 16_0, 19+1, namespace/pod.
+    raw_id: str  # What telemetry labels carry: the raw job id, the pod's UID.
+    container: str | None = None
+
+    workload: str  # The id of what a person calls "my job": 16, namespace/kind/name.
+    kind: str  # job, array, Deployment, ...
+    name: str | None = None
+    owner: str | None = None
+    group: str | None = None  # Account or namespace.
+    pools: tuple[str, ...] = ()  # One, once it has started.
+    qos: str | None = None
+
+    phase: Phase
+    state: str | None = None  # The scheduler's own word.
+    reason: str | None = None  # Why it waits.
+    held_back: bool = False  # It waits for something other than hardware: a hold, a dependency.
+    out_of_memory: bool = False  # It was killed for want of host memory.
+    copies: int = 1  # The waiting tasks of an array are one run.
+    restarts: int = 0
+
+    submitted_at: float | None = None
+    started_at: float | None = None
+    ended_at: float | None = None
+    elapsed_seconds: float | None = None
+    limit_seconds: float | None = None
+    expires_at: float | None = None  # When its time limit runs out.
+
+    nodes: tuple[str, ...] = ()
+    cpus: float | None = None
+    host_mem_gib: float | None = None
+    gpus: float | None = None  # The sum of its grants' `gpus`; 0 for a run without GPUs.
+    grants: tuple[Grant, ...] = ()
+    summary: str | None = None  # Usage stored with the run, still encoded: see Scheduler.
+
+    @property
+    def key(self) -> tuple[str | None, str, str | None, float | None]:
+        """Ids come round again, so the start is part of a run's identity."""
+        return self.cluster, self.raw_id, self.container, self.started_at
+
+    @property
+    def hours(self) -> float | None:
+        return None if self.elapsed_seconds is None else self.elapsed_seconds / SECONDS_PER_HOUR
+
+    @property
+    def gpu_hours(self) -> float | None:
+        hours = self.hours
+        return None if hours is None or self.gpus is None else self.gpus * hours
+
+    @property
+    def cards(self) -> float | None:
+        shares = [grant.cards for grant in self.grants]
+        if self.gpus is None or None in shares:
+            return None
+        return sum(share or 0 for share in shares)

@@ -1,0 +1,64 @@
+"""What every scheduler can be asked, whether it is live, saved or stored."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from msgspec import Struct
+
+from gputally.model.checks import Check
+from gputally.model.fleet import Placement, Snapshot
+from gputally.model.pseudonyms import Pseudonyms
+from gputally.model.runs import Run
+from gputally.model.usage import Usage
+from gputally.model.window import Window
+
+
+class Reply(Struct, kw_only=True, omit_defaults=True):
+    """One raw answer of an outside system: what a recording holds and what parsers read."""
+
+    source: str  # slurm, kubernetes or telemetry.
+    kind: str  # The source's own word for what was asked.
+    text: str
+    origin: str = ""  # The command, URL or file, for messages. It holds no secret.
+    cluster: str | None = None
+    taken_at: float | None = None
+    details: dict[str, str] = {}  # Whatever else the parser needs, such as a delimiter.
+
+
+class RunQuery(Struct, frozen=True, kw_only=True):
+    """Runs that overlap a window. The other fields save work; more may be returned."""
+
+    window: Window | None  # None only for saved input: all that it holds.
+    clusters: tuple[str, ...] = ()  # Empty: those that the scheduler was opened for.
+    pools: tuple[str, ...] = ()  # Empty: all.
+
+
+class Scheduler(Protocol):
+    """A total failure raises SourceError; a partial one goes to the Remarks given at opening."""
+
+    @property
+    def system(self) -> str:
+        """slurm or kubernetes."""
+
+    def snapshots(self, *, check_access: bool = False) -> list[Snapshot]:
+        """One per cluster. `check_access` may spend requests on what is open to the viewer."""
+
+    def history(self, query: RunQuery) -> list[Run]: ...
+
+    def find(self, run_id: str) -> list[Run]:
+        """Every run of that job, pod or workload; none if the id is unknown or of another form."""
+
+    def stored_usage(self, runs: Sequence[Run], *, thorough: bool = False) -> list[Usage]:
+        """What the scheduler's side knows of each run's use. `thorough` may be slow per run."""
+
+    def how_to_ask(self, placement: Placement) -> str:
+        """The options or fields with which a user requests that placement."""
+
+    def how_to_close(self, cluster: str | None, node: str, reason: str) -> str:
+        """The command with which an operator keeps new work off a node. It is only ever shown."""
+
+    def diagnose(self) -> list[Check]:
+        """The scheduler's own lines of `doctor`. A failure is a line, never an exception."""
+
+    def record(self, window: Window, pseudonyms: Pseudonyms | None) -> list[Reply]:
+        """Raw replies without secrets and, with `pseudonyms`, without people's names."""

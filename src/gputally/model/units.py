@@ -1,0 +1,78 @@
+"""Units, and amounts as people type them. Parsers raise ValueError with the remedy."""
+
+import math
+import re
+from typing import Annotated
+
+from msgspec import Meta
+
+SECONDS_PER_MINUTE = 60
+SECONDS_PER_HOUR = 3600
+SECONDS_PER_DAY = 86400
+MIB_PER_GIB = 1024
+BYTES_PER_MIB = 2**20
+BYTES_PER_GIB = 2**30
+
+_SECONDS = {
+    **dict.fromkeys(("s", "sec", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "minute", "minutes"), SECONDS_PER_MINUTE),
+    **dict.fromkeys(("h", "hr", "hour", "hours"), SECONDS_PER_HOUR),
+    **dict.fromkeys(("d", "day", "days"), SECONDS_PER_DAY),
+    **dict.fromkeys(("w", "week", "weeks"), 7 * SECONDS_PER_DAY),
+}
+_GIB = {"k": 2.0**-20, "m": 2.0**-10, "g": 1.0, "t": 2.0**10, "p": 2.0**20}
+_AMOUNT = r"(\d+(?:\.\d+)?)\s*([a-z]+)\s*"
+
+
+def parse_number(text: str) -> float:
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if not math.isfinite(number):
+        raise ValueError(f"{text!r} is not a number")
+    return number
+
+
+def parse_seconds(text: str) -> float:
+    """Read `90m`, `2 hours` or `1h30m`."""
+    lowered = text.strip().lower()
+    parts = re.findall(_AMOUNT, lowered)
+    if re.fullmatch(f"(?:{_AMOUNT})+", lowered) and all(unit in _SECONDS for _, unit in parts):
+        return sum(float(number) * _SECONDS[unit] for number, unit in parts)
+    raise ValueError(f"{text!r} is not a duration; write one like 90m, 12h or 7d")
+
+
+def parse_gib(text: str) -> float:
+    """Read `64G`, `10 GB` or `512MiB`. All are powers of 1024, as in Slurm."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgtp])i?b?", text.strip().lower())
+    if not match:
+        raise ValueError(f"{text!r} is not a size; write one like 64G or 512M")
+    return float(match[1]) * _GIB[match[2]]
+
+
+def parse_amount(text: str, unit: str) -> float:
+    """Read a setting that is kept in `unit`: a bare number, or one with a unit of that kind."""
+    try:
+        return parse_number(text.strip().removesuffix("%") if unit == "percent" else text)
+    except ValueError:
+        if unit == "gib":
+            return parse_gib(text)
+        if unit in _SECONDS:
+            return parse_seconds(text) / _SECONDS[unit]
+        raise
+
+
+def whole_if_exact(number: float) -> float:
+    """2.0 becomes 2, so that counts read as counts in JSON and in text."""
+    return int(number) if number == int(number) else number
+
+
+# Types for settings: the config reader finds the unit here.
+Percent = Annotated[float, Meta(ge=0, le=100, extra={"unit": "percent"})]
+Gib = Annotated[float, Meta(ge=0, extra={"unit": "gib"})]
+Seconds = Annotated[float, Meta(gt=0, extra={"unit": "seconds"})]
+Minutes = Annotated[float, Meta(ge=0, extra={"unit": "minutes"})]
+Hours = Annotated[float, Meta(ge=0, extra={"unit": "hours"})]
+Days = Annotated[float, Meta(gt=0, le=36500, extra={"unit": "days"})]
+Amount = Annotated[float, Meta(ge=0)]

@@ -1,0 +1,54 @@
+"""What a run did with what it held. None always means unmeasured, never idle."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+
+class Evidence(StrEnum):
+    """What ties a reading to a run, best first."""
+
+    LABEL = "label"  # The series names the job or pod.
+    UUID = "uuid"  # The scheduler names the card.
+    INDEX = "index"  # The scheduler's device index; assumed unless the minor number agrees.
+    SOLE_TENANT = "sole-tenant"  # Nothing else held a GPU on that node.
+    SUMMARY = "summary"  # Stored with the job when it ended.
+    ACCOUNTING = "accounting"  # The scheduler's own counters, which are peaks.
+
+
+class GpuUse(Struct, kw_only=True, gc=False):
+    """One device over the time that a run held it."""
+
+    node: str | None
+    index: int | None
+    evidence: Evidence
+    util_pct: float | None = None  # The mean over time.
+    mem_peak_gib: float | None = None
+    mem_total_gib: float | None = None
+    coverage: float = 1.0  # The share of the time, 0 to 1, that util_pct rests on.
+    whole_card: bool = False  # The card is shared, and these are its figures, not the run's.
+    signal: str | None = None  # Which reading util_pct comes from.
+    uuid: str | None = None
+    instance: str | None = None
+    model: str | None = None
+    util_peak_pct: float | None = None
+    util_p95_pct: float | None = None
+    mem_mean_gib: float | None = None
+    finer: dict[str, float] | None = None  # Means of other readings, by column name.
+
+
+class HostUse(Struct, kw_only=True, gc=False):
+    """A run's CPUs and host memory on one node."""
+
+    node: str | None
+    cpus: float | None = None
+    cpu_seconds: float | None = None
+    mem_peak_gib: float | None = None
+    mem_total_gib: float | None = None
+
+
+class Usage(Struct, kw_only=True, gc=False):
+    gpus: tuple[GpuUse, ...] = ()
+    hosts: tuple[HostUse, ...] = ()
+    missing: str | None = None  # Why figures are absent: "its summary is damaged".
+    remedy: str | None = None  # How to get them, as a sentence.

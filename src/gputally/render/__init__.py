@@ -1,0 +1,1 @@
+"""A Report as a table, JSON, CSV or HTML, and a notice as mail."""

@@ -1,0 +1,1 @@
+"""One small declaration per policy, and one engine. Pure."""

@@ -1,0 +1,1 @@
+"""Outside text in, model out. Fetching and parsing are separate; parsers are pure."""

@@ -1,0 +1,1 @@
+"""Slurm's commands, saved output and JSON."""
