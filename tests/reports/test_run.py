@@ -11,7 +11,7 @@ import pytest
 
 from tests.labs import nvml as lab
 from tests.labs.nvml import OWN, Gpu, captured_gpu, scene
-from tests.labs.support import require, unavailable
+from tests.labs.support import require, unavailable, wait_until
 
 A, B, C = "GPU-aaaa1111", "GPU-bbbb2222", "GPU-cccc3333"
 STRANGER = os.getpid()  # Alive, and no descendant of the command.
@@ -241,3 +241,18 @@ def test_the_real_l40s_that_reads_100_with_no_process_is_not_the_commands_work(m
     done = measure(cards, before=cards)
     assert done.rows("gpus")[0]["util_pct"] is None
     assert "busy with no process" in notes(done)
+
+
+def test_in_a_slurm_job_the_tasks_of_srun_are_the_commands(slurm, nvml, tmp_path):
+    """slurmstepd starts them, so they are no descendants. The job's card is Slurm's choice."""
+    nvml.show(Gpu(A), Gpu(B))
+    shared = Gpu(A, util=95, processes=[(STRANGER, 40960, 70), (OWN, 2048, 25)])
+    workload = [sys.executable, *nvml.workload(scene(shared, Gpu(B, util=0)))]
+    run = [sys.executable, "-m", "gputally", "run", "--interval", "0.11", "-o", "json"]
+    script = shlex.join([*run, "--report", str(tmp_path / "report"), "--", "srun", *workload])
+    variables = shlex.join(f"{name}={value}" for name, value in nvml.env.items())
+    submit = f"env {variables} sbatch --parsable -w h01 --gres=gpu:1 -o /dev/null"
+    job = slurm.shell(f"{submit} --wrap {shlex.quote(script)}").strip()
+    wait_until(lambda: slurm.state(job) == "COMPLETED", "the job")
+    [row] = json.loads((tmp_path / "report").read_text())["tables"]["gpus"]["rows"]
+    assert (row["uuid"], row["util_pct"], row["mem_peak_gib"]) == (A, 25, 2)

@@ -1,0 +1,1 @@
+"""Which cards are sick. `examination.Examination` takes chunks of readings and gives findings."""
