@@ -31,6 +31,7 @@ class RunQuery(Struct, frozen=True, kw_only=True):
     window: Window | None  # None only for saved input: all that it holds.
     clusters: tuple[str, ...] = ()  # Empty: those that the scheduler was opened for.
     pools: tuple[str, ...] = ()  # Empty: all.
+    detailed: bool = True  # False: names, groups, waiting requests and GPU models may be unknown.
 
 
 class Scheduler(Protocol):
@@ -39,6 +40,10 @@ class Scheduler(Protocol):
     @property
     def system(self) -> str:
         """slurm or kubernetes."""
+
+    @property
+    def clusters(self) -> tuple[str, ...]:
+        """The names that it answers to, as far as they are known without asking."""
 
     def snapshots(self, *, check_access: bool = False) -> list[Snapshot]:
         """One per cluster. `check_access` may spend requests on what is open to the viewer."""

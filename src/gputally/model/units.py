@@ -63,6 +63,21 @@ def parse_amount(text: str, unit: str) -> float:
         raise
 
 
+def duration_text(seconds: float) -> str:
+    """The two largest units: `2d 3h`, `1h 5m`, `40s`."""
+    minutes, seconds = divmod(round(seconds), SECONDS_PER_MINUTE)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    amounts = [(days, "d"), (hours, "h"), (minutes, "m"), (seconds, "s")]
+    first = next((place for place, (amount, _) in enumerate(amounts) if amount), 3)
+    return " ".join(f"{n}{unit}" for n, unit in amounts[first : first + 2] if n) or "0s"
+
+
+def counted(count: float, noun: str) -> str:
+    """`1 job`, `2,000 jobs`."""
+    return f"{whole_if_exact(round(count, 2)):,} {noun}{'' if count == 1 else 's'}"
+
+
 def whole_if_exact(number: float) -> float:
     """2.0 becomes 2, so that counts read as counts in JSON and in text."""
     return int(number) if number == int(number) else number

@@ -1,0 +1,71 @@
+import click
+
+from gputally.analysis.fitting import parse_request
+from gputally.cli.frame import reporting
+from gputally.model.errors import UsageError
+from gputally.model.hostlist import expand_hosts
+from gputally.model.report import Report
+from gputally.reports.free import Choice, free_report
+from gputally.reports.site import Site
+
+
+@click.command("free")
+@click.option(
+    "-p",
+    "--partition",
+    "--pool",
+    "pools",
+    metavar="POOL",
+    multiple=True,
+    help="Only these partitions or node groups.",
+)
+@click.option(
+    "-w",
+    "--nodelist",
+    "nodes",
+    metavar="NODES",
+    multiple=True,
+    help="Only these nodes: a01,h[01-04].",
+)
+@click.option(
+    "--model", "models", metavar="M", multiple=True, help="Only this model: a100, 1g.10gb, mig."
+)
+@click.option(
+    "--fit", metavar="REQUEST", help="Where gpus=2,cpus=8,mem=64G,time=4h fits on one node now."
+)
+@click.option("-a", "--all", "every_node", is_flag=True, help="List every node, with its holders.")
+@reporting(watch=True)
+def command(
+    site: Site,
+    pools: tuple[str, ...],
+    nodes: tuple[str, ...],
+    models: tuple[str, ...],
+    fit: str | None,
+    every_node: bool,
+) -> Report:
+    """Which GPUs are free, and who holds the rest.
+
+    \b
+    gputally free -p gpu --model a100
+    gputally free --fit gpus=2,cpus=8,mem=64G
+    """
+    try:
+        hosts = frozenset(expand_hosts(",".join(nodes)))
+    except ValueError as error:
+        raise UsageError(f"-w: {error}. Write it like a01,h[01-04].") from None
+    try:
+        request = None if fit is None else parse_request(fit)
+    except ValueError as error:
+        raise UsageError(f"--fit: {error}.") from None
+    choice = Choice(
+        pools=_split(pools),
+        nodes=hosts,
+        models=_split(models),
+        request=request,
+        every_node=every_node or site.settings.table == "nodes",
+    )
+    return free_report(site, choice)
+
+
+def _split(lists: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(name.strip() for each in lists for name in each.split(",") if name.strip())

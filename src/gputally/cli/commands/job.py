@@ -1,0 +1,21 @@
+import click
+
+from gputally.cli.frame import reporting
+from gputally.model.report import Report
+from gputally.reports.job import job_report
+from gputally.reports.site import Site
+
+
+@click.command("job")
+@click.argument("run_id", metavar="ID")
+@reporting()
+def command(site: Site, run_id: str) -> Report:
+    """What one job or workload did with its GPUs.
+
+    ID is a Slurm job (1234, 1234_5, 1234+1), namespace/pod or namespace/kind/name.
+
+    \b
+    gputally job 1234
+    gputally job research/deployment/trainer --prometheus http://localhost:9090
+    """
+    return job_report(site, run_id)

@@ -1,0 +1,23 @@
+from pathlib import Path
+
+import click
+
+from gputally.cli.frame import reporting
+from gputally.model.report import Report
+from gputally.reports.record import record_report
+from gputally.reports.site import Site
+
+
+@click.command("record")
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+@click.option("--anonymize", is_flag=True, help="Replace the names of people, groups and jobs.")
+@reporting()
+def command(site: Site, file: Path, anonymize: bool) -> Report:
+    """Save the sources' replies, to read later with --from.
+
+    A FILE that ends in .gz is compressed.
+
+    \b
+    gputally record bug.json.gz --anonymize --since 1d
+    """
+    return record_report(site, file, anonymize=anonymize)

@@ -1,0 +1,90 @@
+"""Standard output and standard error."""
+
+import os
+import shutil
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, TextIO
+
+from msgspec.structs import replace
+
+from gputally.config.settings import Settings
+from gputally.model.progress import Advance
+from gputally.model.report import Report
+from gputally.model.units import counted
+from gputally.render.arrange import chosen_table, sorted_by
+from gputally.render.text import printable, printable_lines
+
+if TYPE_CHECKING:
+    from rich.progress import Progress, TaskID
+
+PROGRESS_AFTER_SECONDS = 1.0
+
+
+def say(message: str) -> None:
+    print(f"gputally: {printable_lines(message)}", file=sys.stderr)
+
+
+def rendered(report: Report, settings: Settings, stream: TextIO) -> str:
+    if settings.sort:
+        report = sorted_by(report, settings.sort)
+    if settings.output == "csv":
+        from gputally.render.data import as_csv
+
+        return as_csv(chosen_table(report, settings.table))
+    if settings.table:
+        table = replace(chosen_table(report, settings.table), shown=True, brief=None)
+        report = report if settings.output == "json" else replace(report, tables=[table])
+    if settings.output == "json":
+        from gputally.render.data import as_json
+
+        return as_json(report)
+    if settings.output == "html":
+        from gputally.render.page import as_html
+
+        return as_html(report)
+    from gputally.render.terminal import Terminal
+
+    at_terminal = stream.isatty()
+    if report.problems and not at_terminal:  # A saved table must not look complete.
+        gap = f"Incomplete: {counted(len(report.problems), 'problem')}, named on standard error."
+        report = replace(report, notes=[*report.notes, gap])
+    return Terminal(
+        width=shutil.get_terminal_size().columns if at_terminal else None,
+        colour=at_terminal and not os.getenv("NO_COLOR") and os.getenv("TERM") != "dumb",
+    ).render(report)
+
+
+def show(report: Report, settings: Settings, stream: TextIO | None = None) -> None:
+    stream = stream or sys.stdout
+    stream.write(rendered(report, settings, stream))
+    stream.flush()
+    if settings.output == "csv":  # The one format with no place for them.
+        for note in [*(["The data is simulated."] if report.simulated else []), *report.notes]:
+            say(note)
+    for problem in report.problems:
+        say(f"{problem.source}: {printable(problem.message)}")
+
+
+@contextmanager
+def progress_bar(label: str, steps: int) -> Iterator[Advance]:
+    """Appears on a terminal once the work has proved slow."""
+    began, done = time.monotonic(), 0
+    bars: list[tuple[Progress, TaskID]] = []
+
+    def advance() -> None:
+        nonlocal done
+        done += 1
+        if not bars and time.monotonic() - began > PROGRESS_AFTER_SECONDS and sys.stderr.isatty():
+            from rich.console import Console
+            from rich.progress import Progress
+
+            bar = stack.enter_context(Progress(console=Console(stderr=True), transient=True))
+            bars.append((bar, bar.add_task(label, total=steps)))
+        for bar, task in bars:
+            bar.update(task, completed=done)
+
+    with ExitStack() as stack:
+        yield advance

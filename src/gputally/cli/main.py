@@ -1,0 +1,84 @@
+"""The `gputally` program. Each command is a module in commands/, imported only when it is run."""
+
+import gc
+import io
+import os
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import click
+
+from gputally import __version__
+from gputally.model.errors import GputallyError
+
+INTERRUPTED = 130
+CLOSED_PIPE = 141
+_DROP_INS = {"job_defense_shield": "shield"}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        files = Path(__file__).with_name("commands").glob("[a-z]*.py")
+        return sorted(file.stem.replace("_", "-") for file in files)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.list_commands(ctx):
+            return None
+        module = import_module(f"gputally.cli.commands.{cmd_name.replace('-', '_')}")
+        command: click.Command = module.command
+        return command
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        names = self.list_commands(ctx)
+        if args[0] not in names and not args[0].startswith("-") and not ctx.resilient_parsing:
+            from gputally.config.decode import nearest
+
+            ctx.fail(f"There is no command {args[0]!r}. {nearest(args[0], names)}")
+        return super().resolve_command(ctx, args)
+
+
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(__version__, prog_name="gputally", message="%(prog)s %(version)s")
+def program() -> None:
+    """Which GPUs are free, who holds the rest, and what each workload really uses.
+
+    Start with `gputally free`, or with `gputally demo` if there is no cluster at hand.
+    Options follow the command.
+    """
+
+
+def main() -> None:
+    # Reports build many small objects and no cycles; the default pace spends a third of the time.
+    gc.set_threshold(200_000, 50, 50)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
+    drop_in = _DROP_INS.get(Path(sys.argv[0]).name)
+    sys.exit(run([drop_in, *sys.argv[1:]] if drop_in else sys.argv[1:]))
+
+
+def run(arguments: list[str]) -> int:
+    """The one place where failures become messages and exit statuses."""
+    from gputally.cli.console import say
+
+    try:
+        status = program.main(arguments, prog_name="gputally", standalone_mode=False)
+        sys.stdout.flush()
+    except GputallyError as error:
+        say(str(error))
+        return error.exit_status
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except (click.Abort, KeyboardInterrupt):
+        return INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return CLOSED_PIPE
+    return status if isinstance(status, int) else 0

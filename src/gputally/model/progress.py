@@ -1,0 +1,13 @@
+"""How long work tells of its progress, without knowing who is watching."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+Advance = Callable[[], None]
+# `with progress("Reading samples", steps) as advance:` and call `advance()` after each step.
+Progress = Callable[[str, int], AbstractContextManager[Advance]]
+
+
+@contextmanager
+def silent(label: str, steps: int) -> Iterator[Advance]:
+    yield lambda: None

@@ -1,0 +1,50 @@
+"""--table and --sort."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from gputally.model.errors import UsageError
+from gputally.model.hostlist import natural_key
+from gputally.model.report import Kind, Report, Row, Table
+
+
+def chosen_table(report: Report, name: str | None) -> Table:
+    tables = {table.name: table for table in report.tables}
+    name = name or report.main_table or report.tables[0].name
+    if name not in tables:
+        raise UsageError(f"--table: there is no table {name!r}. Choose from: {', '.join(tables)}.")
+    return tables[name]
+
+
+def sorted_by(report: Report, order: str) -> Report:
+    """`-gpu_hours` is descending. Every table with that column is sorted, unknown values last."""
+    name = order.removeprefix("-").replace("-", "_").lower()
+    sortable = {
+        table.name: [
+            each.name for each in table.columns if each.kind not in (Kind.BAR, Kind.SERIES)
+        ]
+        for table in report.tables
+    }
+    if not any(name in names for names in sortable.values()):
+        choices = ", ".join(dict.fromkeys(each for names in sortable.values() for each in names))
+        raise UsageError(f"--sort: there is no column {name!r}. Choose from: {choices}.")
+
+    def ordered(rows: list[Row]) -> list[Row]:
+        known = [row for row in rows if row.get(name) is not None]
+        known.sort(key=lambda row: _key(row[name]), reverse=order.startswith("-"))
+        return known + [row for row in rows if row.get(name) is None]
+
+    tables = [
+        replace(table, rows=ordered(table.rows), brief=table.brief and ordered(table.brief))
+        if name in sortable[table.name]
+        else table
+        for table in report.tables
+    ]
+    return replace(report, tables=tables)
+
+
+def _key(value: Any) -> tuple[int, Any]:
+    if isinstance(value, int | float):
+        return 0, value
+    return 1, natural_key(str(value))

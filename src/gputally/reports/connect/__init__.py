@@ -1,0 +1,1 @@
+"""Opens each source from the settings: live, or over saved replies."""

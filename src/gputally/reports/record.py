@@ -1,0 +1,59 @@
+"""Saves the sources' raw replies, for --from."""
+
+import gzip
+from pathlib import Path
+
+from gputally.model.errors import GputallyError, UsageError
+from gputally.model.pseudonyms import Pseudonyms
+from gputally.model.remarks import Problem
+from gputally.model.report import Column, Kind, Report, Table
+from gputally.model.scheduler import Reply
+from gputally.model.window import Window
+from gputally.reports.site import Site
+from gputally.sources.files import write_whole
+from gputally.sources.recording import Recording, encode_recording
+
+
+def record_report(site: Site, path: Path, *, anonymize: bool) -> Report:
+    if site.offline or site.window is None:
+        raise UsageError("`record` saves what live systems answer. Leave out --from.")
+    replies = _replies(site, site.window, Pseudonyms() if anonymize else None)
+    recording = Recording(
+        taken_at=site.now,
+        window=site.window,
+        anonymized=anonymize,
+        problems=[
+            Problem(each.source, "It did not answer in full.") if anonymize else each
+            for each in site.remarks.problems
+        ],
+        replies=replies,
+    )
+    content = encode_recording(recording)
+    try:
+        write_whole(path, gzip.compress(content) if path.suffix == ".gz" else content)
+    except OSError as error:
+        raise GputallyError(f"Cannot write {path}: {error.strerror}. Name another file.") from None
+    site.remarks.note(
+        "Names of people, groups and jobs are replaced. Cluster, partition and node names are not."
+        if anonymize
+        else "It names people and their jobs. Use --anonymize for a file that you will share."
+    )
+    sizes: dict[tuple[str, str | None, str], int] = {}
+    for reply in replies:
+        key = reply.source, reply.cluster, reply.kind
+        sizes[key] = sizes.get(key, 0) + len(reply.text.encode())
+    table = Table(
+        name="replies",
+        title="Replies",
+        columns=[Column("source"), Column("cluster"), Column("kind"), Column("bytes", Kind.COUNT)],
+        rows=[
+            {"source": source, "cluster": cluster, "kind": kind, "bytes": size}
+            for (source, cluster, kind), size in sizes.items()
+        ],
+    )
+    headline = f"Saved {path}. Read it with, for example, `gputally free --from {path}`."
+    return site.report("record", "Recording", [table], window=site.window, headline=headline)
+
+
+def _replies(site: Site, window: Window, pseudonyms: Pseudonyms | None) -> list[Reply]:
+    return site.ask(lambda scheduler: scheduler.record(window, pseudonyms))

@@ -1,0 +1,260 @@
+"""Which commands answer which question. Saved input stands in for them behind the same methods."""
+
+import grp
+import os
+import pwd
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from gputally.model.errors import SourceError
+from gputally.model.remarks import Remarks
+from gputally.model.scheduler import Reply, RunQuery
+from gputally.model.units import SECONDS_PER_HOUR
+from gputally.model.window import Window, iso_utc
+from gputally.sources.slurm.commands import HISTORY_TIMEOUT_SECONDS, Commands, RefusedError
+from gputally.sources.slurm.show import config_value
+
+# Neither list may start or end with free text: see tabular.py.
+_QUEUE_FIELDS = (
+    "JobID,JobArrayID,Cluster,UserName,Account,Partition,QOS,State,Reason,NodeList,NumTasks,"
+    "SubmitTime,StartTime,EndTime,TimeUsed,TimeLimit,RestartCnt,tres-alloc,tres-per-job,"
+    "tres-per-node,tres-per-task,Name,NumNodes"
+)
+_HISTORY_FIELDS = (
+    "JobIDRaw,JobID,Cluster,User,Partition,QOS,State,Start,End,NodeList,AllocTRES,AdminComment"
+)
+_DETAIL_FIELDS = ",Account,Submit,TimelimitRaw,ReqTRES,Reason,JobName"
+_STEP_FIELDS = ",NTasks,TotalCPU,TRESUsageInMax,TRESUsageInTot"
+_CONFIG_FILES = ("/etc/slurm/slurm.conf", "/run/slurm/conf/slurm.conf")
+_SNAPSHOT_KINDS = frozenset(
+    {"nodes", "sinfo", "partitions", "reservations", "queue", "jobs", "details", "viewer", "json"}
+)
+
+Call = Callable[[], Reply]
+
+
+class Fetcher(Protocol):
+    live: bool
+
+    def clusters(self) -> list[str | None]:
+        """None is the local cluster, or saved input that names none."""
+
+    def snapshot(self, cluster: str | None, *, check_access: bool) -> list[Reply]: ...
+
+    def queued_job(self, cluster: str | None, job_id: str) -> list[Reply]: ...
+
+    def nodes(self, cluster: str | None) -> list[Reply]: ...
+
+    def config(self, cluster: str | None) -> list[Reply]: ...
+
+    def history(self, query: RunQuery) -> list[Reply]: ...
+
+    def accounted_job(self, job_id: str) -> list[Reply]: ...
+
+
+class SavedSlurm:
+    live = False
+
+    def __init__(self, replies: list[Reply], clusters: tuple[str, ...]) -> None:
+        # --cluster picks among recorded clusters, and names input that does not say.
+        name = clusters[0] if len(clusters) == 1 and clusters != ("all",) else None
+        self._replies = [replace(each, cluster=each.cluster or name) for each in replies]
+        self._wanted = () if "all" in clusters else clusters
+
+    def clusters(self) -> list[str | None]:
+        names = [each.cluster for each in self._replies if each.kind in _SNAPSHOT_KINDS]
+        if not names:
+            return []
+        chosen = [name for name in dict.fromkeys(names) if name in self._wanted or not self._wanted]
+        return chosen or [None]
+
+    def snapshot(self, cluster: str | None, *, check_access: bool) -> list[Reply]:
+        return [each for each in self._replies if each.cluster == cluster]
+
+    def queued_job(self, cluster: str | None, job_id: str) -> list[Reply]:
+        return self.nodes(cluster)
+
+    def nodes(self, cluster: str | None) -> list[Reply]:
+        return [each for each in self._replies if each.cluster in (cluster, None)]
+
+    def config(self, cluster: str | None) -> list[Reply]:
+        return [each for each in self.nodes(cluster) if each.kind == "config"]
+
+    def history(self, query: RunQuery) -> list[Reply]:
+        return self.accounted_job("")
+
+    def accounted_job(self, job_id: str) -> list[Reply]:
+        return [each for each in self._replies if each.kind in ("history", "json")]
+
+
+class LiveSlurm:
+    live = True
+
+    def __init__(self, commands: Commands, clusters: tuple[str, ...], remarks: Remarks) -> None:
+        self._commands = commands
+        self._clusters = clusters
+        self._remarks = remarks
+
+    def clusters(self) -> list[str | None]:
+        if "all" in self._clusters:
+            listed = self._commands.run(["sacctmgr", "-nP", "show", "cluster", "format=Cluster"])
+            return [*listed.split()]
+        return [*self._clusters] or [None]
+
+    def snapshot(self, cluster: str | None, *, check_access: bool) -> list[Reply]:
+        """Five commands at once. Only the nodes are indispensable."""
+        calls: list[Call] = [
+            lambda: self._show("nodes", cluster, "-d", "show", "node"),
+            lambda: self._queue(cluster),
+            lambda: self._show("details", cluster, "-d", "show", "job"),
+            lambda: self._show("partitions", cluster, "-o", "show", "partition"),
+            lambda: self._show("reservations", cluster, "-o", "show", "reservation"),
+            lambda: self._viewer(cluster, check_access),
+        ]
+        return self._at_once(calls)
+
+    def queued_job(self, cluster: str | None, job_id: str) -> list[Reply]:
+        calls: list[Call] = [
+            lambda: self._queue(cluster, f"--jobs={job_id}"),
+            lambda: self._show("details", cluster, "-d", "show", "job", job_id),
+            lambda: self._show("nodes", cluster, "-d", "show", "node"),
+        ]
+        try:
+            return self._at_once(calls, Remarks())
+        except RefusedError as error:
+            if "Invalid job id" in str(error):
+                return []
+            raise
+
+    def nodes(self, cluster: str | None) -> list[Reply]:
+        return [self._show("nodes", cluster, "-d", "show", "node")]
+
+    def config(self, cluster: str | None) -> list[Reply]:
+        return [self._show("config", cluster, "show", "config")]
+
+    def history(self, query: RunQuery) -> list[Reply]:
+        assert query.window, "only saved input has no window"
+        clusters = query.clusters or self._clusters
+        if len(clusters) < 2:
+            return self._window(query, query.window, clusters)
+        # A call each, so that one unknown name or closed database does not hide the others.
+        replies, failures = [], []
+        for cluster in clusters:
+            try:
+                replies += self._window(query, query.window, (cluster,))
+            except RefusedError as error:
+                failures.append(f"Cluster {cluster}: {error}")
+        if not replies:
+            raise SourceError("\n".join(failures))
+        for failure in failures:
+            self._remarks.problem("slurm", failure)
+        return replies
+
+    def accounted_job(self, job_id: str) -> list[Reply]:
+        fields = _HISTORY_FIELDS + _DETAIL_FIELDS + _STEP_FIELDS
+        return [self._sacct(fields, self._clusters, f"--jobs={job_id}")]
+
+    def _window(self, query: RunQuery, window: Window, clusters: Sequence[str]) -> list[Reply]:
+        options = ["-X", "-S", iso_utc(window.start)[:-1], "-E", iso_utc(window.end + 0.999)[:-1]]
+        options += [f"--partition={','.join(query.pools)}"] if query.pools else []
+        fields = _HISTORY_FIELDS + (_DETAIL_FIELDS if query.detailed else "")
+        try:
+            return [self._sacct(fields, clusters, *options)]
+        except RefusedError as error:
+            # slurmdbd's MaxQueryTimeRange. Jobs that span the cut come twice, and are merged.
+            if "Too wide of a date range" not in str(error) or window.seconds < SECONDS_PER_HOUR:
+                raise
+        middle = window.start + window.seconds // 2
+        halves = Window(window.start, middle), Window(middle, window.end)
+        return [reply for half in halves for reply in self._window(query, half, clusters)]
+
+    def _sacct(self, fields: str, clusters: Sequence[str], *options: str) -> Reply:
+        fields += ",ElapsedRaw"
+        delimiter = _random_delimiter()
+        command = ["sacct", "-a", "-D", "-n", "-P", "--noconvert", f"--delimiter={delimiter}"]
+        command += [f"--clusters={','.join(clusters)}"] if clusters else []
+        text = self._commands.run([*command, *options, "-o", fields], HISTORY_TIMEOUT_SECONDS)
+        details = {"fields": fields, "delimiter": delimiter, "exact": "1"}
+        return self._reply("history", text, "sacct", None, details)
+
+    def _queue(self, cluster: str | None, *options: str) -> Reply:
+        delimiter = _random_delimiter()
+        # `Field:text` prints the whole value and then the text; `Field:` prints only the value.
+        layout = _QUEUE_FIELDS.replace(",", f":{delimiter},") + ":"
+        command = ["squeue", *self._aimed_at(cluster), "-a", "-h", *options, "-O", layout]
+        details = {"fields": _QUEUE_FIELDS, "delimiter": delimiter, "exact": "1"}
+        return self._reply("queue", self._commands.run(command), "squeue", cluster, details)
+
+    def _show(self, kind: str, cluster: str | None, *arguments: str) -> Reply:
+        text = self._commands.run(["scontrol", *self._aimed_at(cluster), "-a", *arguments])
+        return self._reply(kind, text, "scontrol", cluster, {})
+
+    def _viewer(self, cluster: str | None, check_access: bool) -> Reply:
+        """Who is asking: that decides what reservations and partitions have to give."""
+        details, text = {}, ""
+        with suppress(KeyError):  # A container may run under a number that has no name.
+            details["user"] = name = pwd.getpwuid(os.getuid()).pw_name
+            details["groups"] = ",".join(_group_names())
+            if check_access:
+                command = ["sacctmgr", "-nP", "show", "user", f"name={name}", "withassoc"]
+                command += [f"cluster={named}"] if (named := cluster or self._local_name) else []
+                command.append("format=DefaultAccount,Account,Partition,QOS,DefaultQOS")
+                with suppress(SourceError):  # Without accounting, limits are shown as caveats.
+                    text = self._commands.run(command)
+        return self._reply("viewer", text, "sacctmgr", cluster, details)
+
+    def _at_once(self, calls: Sequence[Call], remarks: Remarks | None = None) -> list[Reply]:
+        with ThreadPoolExecutor(len(calls)) as pool:
+            first, *others = [pool.submit(call) for call in calls]
+        replies = [first.result()]
+        for future in others:
+            with (remarks or self._remarks).tolerating("slurm"):
+                replies.append(future.result())
+        return replies
+
+    def _aimed_at(self, cluster: str | None) -> list[str]:
+        # -M needs slurmdbd, so the local cluster is never asked for by name.
+        return [f"--clusters={cluster}"] if cluster and cluster != self._local_name else []
+
+    def _reply(
+        self, kind: str, text: str, origin: str, cluster: str | None, details: dict[str, str]
+    ) -> Reply:
+        return Reply(
+            source="slurm",
+            kind=kind,
+            text=text,
+            origin=origin,
+            cluster=cluster or self._local_name,
+            taken_at=time.time(),
+            details=details,
+        )
+
+    @cached_property
+    def _local_name(self) -> str | None:
+        """From slurm.conf, which saves a call. Failing that, the jobs' records have it."""
+        named = os.environ.get("SLURM_CONF")
+        for file in [named] if named else _CONFIG_FILES:
+            with suppress(OSError):
+                name = config_value(Path(file).read_text(errors="replace"), "ClusterName")
+                return name and name.lower()
+        return None
+
+
+def _random_delimiter() -> str:
+    # squeue would read a leading digit or dot as a width.
+    return f"<{os.urandom(5).hex()}>"
+
+
+def _group_names() -> list[str]:
+    names = []
+    for number in {os.getgid(), *os.getgroups()}:
+        with suppress(KeyError):
+            names.append(grp.getgrgid(number).gr_name)
+    return names

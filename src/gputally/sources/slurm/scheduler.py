@@ -1,0 +1,278 @@
+"""Slurm as a Scheduler."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from gputally.model.checks import Check
+from gputally.model.errors import SourceError
+from gputally.model.fleet import Placement, Snapshot
+from gputally.model.pseudonyms import Pseudonyms
+from gputally.model.remarks import Remarks
+from gputally.model.runs import Phase, Run
+from gputally.model.scheduler import Reply, RunQuery
+from gputally.model.units import MIB_PER_GIB
+from gputally.model.usage import Usage
+from gputally.model.window import Window
+from gputally.sources.slurm import holdings, summary, values
+from gputally.sources.slurm.fetch import Fetcher
+from gputally.sources.slurm.jobs import matches, parse_jobs
+from gputally.sources.slurm.json_forms import Document
+from gputally.sources.slurm.records import Records
+from gputally.sources.slurm.show import config_value
+from gputally.sources.slurm.snapshot import parse_node_list, parse_snapshot
+from gputally.sources.slurm.steps import Step, parse_steps, usage_from_steps
+from gputally.sources.slurm.tabular import JOB_ID, read_table
+
+HOW_TO_MEASURE = (
+    "To get figures, give --prometheus, or start the job's command with `gputally run --`. An "
+    "administrator can store a Jobstats summary with each job, or add gres/gpumem to "
+    "AccountingStorageTRES (Slurm 23.02 or later, with AutoDetect=nvml)."
+)
+
+
+class Slurm:
+    system = "slurm"
+
+    def __init__(self, fetcher: Fetcher, clusters: tuple[str, ...], remarks: Remarks) -> None:
+        self.clusters = clusters
+        self._fetcher = fetcher
+        self._remarks = remarks
+        self._steps: dict[str, list[Step]] = defaultdict(list)
+
+    def snapshots(self, *, check_access: bool = False) -> list[Snapshot]:
+        snapshots = [parse_snapshot(replies, self._remarks) for replies in self._now(check_access)]
+        snapshots = [
+            each for each in snapshots if each.nodes or each.pools or each.runs is not None
+        ]
+        if not snapshots and self._fetcher.live:
+            raise SourceError("scontrol listed no nodes. Check that `scontrol show node` works.")
+        if not snapshots:
+            self._remarks.note(
+                "The saved input does not show Slurm's nodes or queue. Add --from with the output "
+                "of `scontrol -a -d show node`."
+            )
+        return snapshots
+
+    def history(self, query: RunQuery) -> list[Run]:
+        runs = self._accounted(self._fetcher.history(query))
+        if not self._fetcher.live:
+            runs = _joined(runs, self._queued(""))
+            runs = self._of_clusters(runs, query.clusters or self.clusters)
+        if query.window and not self._fetcher.live:
+            runs = [run for run in runs if _overlaps(run, query.window)]
+        if query.detailed:
+            self._complete_from_nodes(runs)
+        return runs
+
+    def find(self, run_id: str) -> list[Run]:
+        if not JOB_ID.fullmatch(run_id):
+            return []
+        wanted = run_id.partition(".")[0]  # A step's id stands for its job.
+        number = wanted.partition("_")[0].partition("+")[0]
+        runs: list[Run] = []
+        failure = None
+        try:
+            # Before 23.02, sacct does not find a waiting task inside its array's one record.
+            for asked in dict.fromkeys((wanted.partition("_[")[0], number)):
+                accounted = self._accounted(self._fetcher.accounted_job(asked))
+                if runs := [run for run in accounted if matches(run, wanted)]:
+                    break
+        except SourceError as error:
+            failure = error
+        if not runs or not self._fetcher.live or any(run.phase is not Phase.ENDED for run in runs):
+            runs = _joined(runs, [run for run in self._queued(number) if matches(run, wanted)])
+        if failure and not runs:
+            raise failure
+        if failure:
+            self._remarks.problem("slurm", str(failure))
+        runs = self._latest_of_that_id(self._of_clusters(runs, self.clusters))
+        self._complete_from_nodes(runs)
+        return runs
+
+    def stored_usage(self, runs: Sequence[Run], *, thorough: bool = False) -> list[Usage]:
+        return [self._usage(run) for run in runs]
+
+    def how_to_ask(self, placement: Placement) -> str:
+        request, pool, reservation = placement.request, placement.pool, placement.reservation
+        seconds = request.seconds or placement.max_seconds
+        options = {
+            "partition": pool and pool.name,
+            "account": (reservation and reservation.account) or (pool and pool.account),
+            "qos": pool and pool.qos,
+            "reservation": reservation and reservation.name,
+            "gres": f"{placement.stock.resource}:{request.gpus}",
+            "cpus-per-task": request.cpus,
+            "mem": request.mem_gib and _memory_option(request.mem_gib),
+            "time": seconds and values.duration_option(seconds),
+        }
+        return shlex.join(
+            ["sbatch", *(f"--{key}={value}" for key, value in options.items() if value)]
+        )
+
+    def how_to_close(self, cluster: str | None, node: str, reason: str) -> str:
+        aim = [f"--clusters={cluster}"] if cluster and self.clusters else []
+        change = [f"NodeName={node}", "State=DRAIN", f"Reason={reason}"]
+        return shlex.join(["scontrol", *aim, "update", *change])
+
+    def diagnose(self) -> list[Check]:
+        from gputally.sources.slurm.diagnosis import diagnose
+
+        return diagnose(self._fetcher)
+
+    def record(self, window: Window, pseudonyms: Pseudonyms | None) -> list[Reply]:
+        from gputally.sources.slurm.redact import redacted
+
+        if not self._fetcher.live:
+            raise SourceError("Saved Slurm output cannot be recorded again. Leave out --from.")
+        replies = []
+        for cluster, each in ((each[0].cluster, each) for each in self._now(check_access=True)):
+            replies += each
+            with self._remarks.tolerating("slurm"):
+                replies += self._fetcher.config(cluster)
+        with self._remarks.tolerating("slurm"):
+            replies += self._fetcher.history(RunQuery(window=window))
+        return redacted(replies, pseudonyms)
+
+    def _now(self, check_access: bool) -> list[list[Reply]]:
+        answers, failures = [], []
+        for cluster in self._fetcher.clusters():
+            try:
+                answers.append(self._fetcher.snapshot(cluster, check_access=check_access))
+            except SourceError as error:
+                failures.append(f"Cluster {cluster}: {error}" if cluster else str(error))
+        if failures and not answers:
+            raise SourceError("\n".join(failures))
+        for failure in failures:
+            self._remarks.problem("slurm", failure)
+        return answers
+
+    def _queued(self, job_id: str) -> list[Run]:
+        runs: list[Run] = []
+        for cluster in self._fetcher.clusters():
+            with self._remarks.tolerating("slurm"):
+                replies = self._fetcher.queued_job(cluster, job_id)
+                runs += parse_snapshot(replies, self._remarks, ended=True).runs or []
+        return runs
+
+    def _accounted(self, replies: list[Reply]) -> list[Run]:
+        runs: list[Run] = []
+        self._steps.clear()
+        for reply in replies:
+            if reply.kind == "history":
+                records = read_table(reply, self._remarks)
+            elif (document := Document(reply, self._remarks)).is_history:
+                records = Records.from_dicts(document.jobs(), reply.origin)
+            else:
+                continue
+            runs += parse_jobs(self._without_steps(records), reply.cluster, self._remarks)
+        if len(replies) > 1 or not self._fetcher.live:
+            runs = list({(run.key, run.id): run for run in runs}.values())
+        if runs and not any(run.grants for run in runs):
+            self._doubt_absent_gpus(runs)
+        return runs
+
+    def _without_steps(self, records: Records) -> Records:
+        """Steps repeat their job's TRES, so they must not be counted beside it."""
+        ids = records.text("jobid" if "jobid" in records else "jobidraw")
+        steps = {
+            row for row, job_id in enumerate(ids) if "." in job_id and JOB_ID.fullmatch(job_id)
+        }
+        if not steps:
+            return records
+        for step in parse_steps(records.keeping(sorted(steps))):
+            self._steps[step.job].append(step)
+        return records.keeping(row for row in range(records.count) if row not in steps)
+
+    def _doubt_absent_gpus(self, runs: list[Run]) -> None:
+        """Where accounting does not track gres/gpu, a GPU job's record looks like a CPU job's."""
+        tracked = None
+        with suppress(SourceError):
+            for reply in self._fetcher.config(runs[0].cluster):
+                tracked = "gres/gpu" in (config_value(reply.text, "AccountingStorageTRES") or "")
+        if tracked:
+            return
+        for run in runs:
+            count = None
+            with suppress(ValueError):
+                count = summary.parse_summary(run.summary or "")[1]
+            # A summary's own count comes from the same TRES, but stands in for a missing column.
+            run.gpus = None if tracked is False else count
+        if tracked is False:
+            self._remarks.note(
+                "GPUs are not recorded in this cluster's accounting. An administrator can add "
+                "gres/gpu to AccountingStorageTRES in slurm.conf."
+            )
+        elif any(run.gpus is None for run in runs):
+            self._remarks.note(
+                "No job record here counts a GPU. Either none was used or GPUs are not recorded: "
+                "that needs sacct's AllocTRES, and gres/gpu in AccountingStorageTRES."
+            )
+
+    def _complete_from_nodes(self, runs: list[Run]) -> None:
+        incomplete = [run for run in runs if holdings.needs_nodes(run)]
+        for cluster in {run.cluster for run in incomplete}:
+            with suppress(SourceError):  # The models then stay unknown, which is true.
+                nodes = parse_node_list(self._fetcher.nodes(cluster), Remarks())
+                own = (run for run in incomplete if run.cluster == cluster)
+                holdings.name_and_size(own, {node.name: node for node in nodes})
+
+    def _of_clusters(self, runs: list[Run], clusters: tuple[str, ...]) -> list[Run]:
+        if not clusters or "all" in clusters:
+            return runs
+        return [run for run in runs if run.cluster is None or run.cluster in clusters]
+
+    def _latest_of_that_id(self, runs: list[Run]) -> list[Run]:
+        """Ids come round again. A requeued job keeps its owner and name; a stranger's does not."""
+        runs.sort(key=lambda run: run.submitted_at or run.started_at or 0)
+        latest = {(run.cluster, run.raw_id): (run.owner, run.name) for run in runs}
+        kept = [run for run in runs if latest[run.cluster, run.raw_id] == (run.owner, run.name)]
+        if len(kept) < len(runs):
+            self._remarks.note("An older job had the same id. It is not shown.")
+        return kept
+
+    def _usage(self, run: Run) -> Usage:
+        missing = summary.absence_of(run.summary)
+        if run.summary and not missing:
+            try:
+                return summary.parse_summary(run.summary)[0]
+            except ValueError as error:
+                missing = "its summary is damaged"
+                self._remarks.problem(
+                    "slurm",
+                    f"The JS1 summary of job {run.id} is damaged: {error}. The job counts as "
+                    "unmeasured; check the epilog that writes AdminComment.",
+                )
+        elif run.phase is Phase.HOLDING:
+            missing = "it is still running, and a summary is stored only when a job ends"
+        usage = usage_from_steps(run, self._steps.get(run.id, ()))
+        reasons = "; ".join(filter(None, (missing, usage.missing)))
+        return replace(usage, missing=reasons, remedy=HOW_TO_MEASURE)
+
+
+def _joined(accounted: list[Run], queued: list[Run]) -> list[Run]:
+    """The controller is ahead of the database on jobs that wait or run, and knows their indexes."""
+    current = {(run.raw_id, run.cluster) for run in queued if run.phase is not Phase.ENDED}
+    kept = [
+        run
+        for run in accounted
+        if run.phase is Phase.ENDED or not current & {(run.raw_id, run.cluster), (run.raw_id, None)}
+    ]
+    known = {(run.raw_id, run.started_at) for run in kept}
+    return kept + [
+        run
+        for run in queued
+        if run.phase is not Phase.ENDED or (run.raw_id, run.started_at) not in known
+    ]
+
+
+def _overlaps(run: Run, window: Window) -> bool:
+    began = run.started_at or run.submitted_at or window.start
+    return began <= window.end and (run.ended_at or window.end) >= window.start
+
+
+def _memory_option(mem_gib: float) -> str:
+    return f"{mem_gib:.0f}G" if mem_gib == int(mem_gib) else f"{mem_gib * MIB_PER_GIB:.0f}M"

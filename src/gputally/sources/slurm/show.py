@@ -1,0 +1,119 @@
+"""The `Key=value` records of `scontrol show`, on many lines or on one (-o)."""
+
+import re
+from collections.abc import Iterable
+from functools import cache
+
+from gputally.sources.slurm.records import field_name
+
+NODE_KEYS = (
+    "NodeName Gres GresUsed State Partitions CPUEfctv CPUTot CPUAlloc RealMemory MemSpecLimit "
+    "AllocMem Owner CfgTRES AllocTRES NodeAddr"
+)
+PARTITION_KEYS = (
+    "PartitionName State Default AllowGroups AllowAccounts DenyAccounts AllowQos DenyQos RootOnly "
+    "MaxTime DefaultTime DefMemPerCPU Nodes TRES"
+)
+RESERVATION_KEYS = "ReservationName StartTime EndTime Nodes Users Groups Accounts State"
+JOB_KEYS = (
+    "JobId ArrayJobId ArrayTaskId HetJobId HetJobOffset UserId Account QOS JobState Reason "
+    "RunTime TimeLimit SubmitTime StartTime EndTime Partition NodeList NumNodes NumCPUs NumTasks "
+    "TRES ReqTRES AllocTRES TresPerJob TresPerNode TresPerTask Restarts AdminComment"
+)
+
+# In a node's record, free text comes last, and may look like any key.
+_NODE_FREE_TEXT = re.compile(r"\s(?:Reason|Comment|Extra)=")
+_REASON = re.compile(r"\sReason=(.*?)(?: \[[^\[\]]*@[^\[\]]*\]|\s+(?:Comment|Extra)=|\Z)", re.S)
+_JOB_NAME = re.compile(r"JobName=(.*?)\s+UserId=\S*\(\d+\) GroupId=", re.S)
+_DETAIL = re.compile(r"\sNodes=(\S+) CPU_IDs=\S* Mem=\S* GRES(?:_IDX)?=(\S*)")
+
+
+def split_records(text: str, first_key: str) -> list[str]:
+    # Continuation lines are indented, so only a record can start at the margin.
+    marker = f"\n{first_key}="
+    return [marker[1:] + rest for rest in ("\n" + text).split(marker)[1:]]
+
+
+def fields_of(record: str, keys: str) -> dict[str, str]:
+    """The first occurrence of a key wins."""
+    names = _names(keys)
+    fields = {}
+    for token in reversed(record.split()):
+        key, equals, value = token.partition("=")
+        if equals and key in names:
+            fields[names[key]] = value
+    return fields
+
+
+@cache
+def _names(keys: str) -> dict[str, str]:
+    return {key: field_name(key) for key in keys.split()}
+
+
+def node_fields(text: str) -> list[dict[str, str]]:
+    nodes = []
+    for record in split_records(text, "NodeName"):
+        free_text = _NODE_FREE_TEXT.search(record)
+        fields = fields_of(record[: free_text.start()] if free_text else record, NODE_KEYS)
+        if free_text and (reason := _REASON.search(record)):
+            fields["reason"] = " ".join(reason[1].split())
+        nodes.append(fields)
+    return nodes
+
+
+def job_fields(text: str) -> list[dict[str, str]]:
+    """For saved text alone. Live, squeue says who the jobs are, because a name can forge these."""
+    jobs = []
+    for record in split_records(text, "JobId"):
+        name = _JOB_NAME.search(record)
+        if name:
+            record = record[: name.start()] + record[name.end(1) :]
+        fields = fields_of(record, JOB_KEYS)
+        fields["name"] = name[1] if name else ""
+        fields["user"] = fields.get("user", "").partition("(")[0]
+        fields["jobidraw"] = fields["jobid"]
+        fields["jobid"] = display_id(fields)
+        fields.setdefault("alloctres", fields.pop("tres", ""))
+        jobs.append(fields)
+    return jobs
+
+
+def display_id(fields: dict[str, str]) -> str:
+    if task := fields.get("arraytaskid"):
+        return f"{fields.get('arrayjobid')}_{task if task.isdecimal() else f'[{task}]'}"
+    if fields.get("hetjobid"):
+        return f"{fields['hetjobid']}+{fields.get('hetjoboffset')}"
+    return fields["jobid"]
+
+
+def job_details(text: str, names: Iterable[str | None]) -> dict[str, list[tuple[str, str]]]:
+    """Raw job id: its (host list, GRES on each of those hosts). An id seen twice is left out.
+
+    `names` are the jobs' true names. Those that could pass for more than a name are taken out.
+    """
+    for name in sorted({name for name in names if name and "=" in name}, key=len, reverse=True):
+        for ending in ("\n   UserId=", " UserId="):
+            text = text.replace(f" JobName={name}{ending}", f" JobName={ending}")
+    details: dict[str, list[tuple[str, str]]] = {}
+    repeated = set()
+    for record in split_records(text, "JobId"):
+        raw_id = record.split(maxsplit=1)[0].removeprefix("JobId=")
+        if raw_id in details:
+            repeated.add(raw_id)
+        details[raw_id] = _DETAIL.findall(record)
+    return {raw_id: lines for raw_id, lines in details.items() if raw_id not in repeated}
+
+
+def write_details(details: dict[str, list[tuple[str, str]]]) -> str:
+    """Text from which job_details reads the same, with no command line, path or comment in it."""
+    return "".join(
+        f"JobId={raw_id}\n"
+        + "".join(f"     Nodes={hosts} CPU_IDs= Mem= GRES={gres}\n" for hosts, gres in lines)
+        for raw_id, lines in details.items()
+    )
+
+
+def config_value(text: str, key: str) -> str | None:
+    """From `scontrol show config` or slurm.conf."""
+    found = re.search(rf"^\s*{key}\s*=\s*([^\s#]+)", text, re.M | re.I)
+    return found[1] if found else None

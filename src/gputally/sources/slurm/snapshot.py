@@ -1,0 +1,177 @@
+"""The replies of one cluster, joined into a Snapshot."""
+
+from collections.abc import Iterable, Sequence
+
+from gputally.model.fleet import Node, Pool, Reservation, Snapshot
+from gputally.model.remarks import Remarks
+from gputally.model.runs import Phase, Run
+from gputally.model.scheduler import Reply
+from gputally.sources.slurm import access, holdings, show, values
+from gputally.sources.slurm.jobs import parse_jobs
+from gputally.sources.slurm.json_forms import Document
+from gputally.sources.slurm.nodes import merged_nodes, parse_nodes
+from gputally.sources.slurm.records import Records
+from gputally.sources.slurm.tabular import read_table
+
+
+def parse_snapshot(replies: Sequence[Reply], remarks: Remarks, *, ended: bool = False) -> Snapshot:
+    """`ended` keeps the finished jobs that the controller still remembers."""
+    reading = _Reading(replies, remarks)
+    nodes = reading.nodes()
+    runs = reading.runs({node.name: node for node in nodes})
+    named = [reply.cluster for reply in replies] + [run.cluster for run in runs or ()]
+    named += [document.cluster for document in reading.documents.values()]
+    return Snapshot(
+        system="slurm",
+        cluster=next(filter(None, named), None),
+        taken_at=min((reply.taken_at or 0 for reply in replies), default=0),
+        viewer=reading.viewer.name,
+        nodes=nodes,
+        pools=reading.pools(nodes),
+        reservations=reading.reservations(),
+        runs=runs and [run for run in runs if ended or run.phase is not Phase.ENDED],
+    )
+
+
+def parse_node_list(replies: Sequence[Reply], remarks: Remarks) -> list[Node]:
+    return _Reading([each for each in replies if each.kind != "history"], remarks).nodes()
+
+
+class _Reading:
+    def __init__(self, replies: Sequence[Reply], remarks: Remarks) -> None:
+        self._replies = replies
+        self._remarks = remarks
+        self._sinfo: list[tuple[str, list[dict[str, str]]]] = []
+        self.documents: dict[str, Document] = {}
+        self.viewer = access.Viewer()
+        for reply in self._of("json"):
+            with remarks.tolerating("slurm"):
+                self.documents[reply.origin] = Document(reply, remarks)
+        for reply in self._of("sinfo"):
+            table = read_table(reply, remarks)
+            rows = zip(*table.columns.values(), strict=True)
+            self._sinfo.append(
+                (reply.origin, [dict(zip(table.columns, r, strict=True)) for r in rows])
+            )
+            if "gres" not in table:
+                remarks.note(
+                    f"{reply.origin} has no GRES column, so its GPUs are unknown. Save "
+                    "`scontrol -a -d show node` instead."
+                )
+        for reply in self._of("viewer"):
+            self.viewer = access.Viewer(
+                reply.details.get("user"),
+                values.words(reply.details.get("groups", "")),
+                access.parse_associations(reply.text),
+            )
+
+    def nodes(self) -> list[Node]:
+        found = [(each.origin, show.node_fields(each.text)) for each in self._of("nodes")]
+        for _, records in found:
+            for fields in records:
+                fields.setdefault("state", "")  # Every whole record has one.
+        found += [(origin, document.nodes()) for origin, document in self.documents.items()]
+        found += self._sinfo
+        return merged_nodes(parse_nodes(rows, origin, self._remarks) for origin, rows in found)
+
+    def pools(self, nodes: list[Node]) -> list[Pool]:
+        found = [
+            (origin, [_sinfo_partition(row) for row in rows if row.get("partition")])
+            for origin, rows in self._sinfo
+        ]
+        found += [(origin, document.partitions()) for origin, document in self.documents.items()]
+        found += [
+            (each.origin, _shown(each, "PartitionName", show.PARTITION_KEYS))
+            for each in self._of("partitions")
+        ]
+        pools = {
+            pool.name: pool
+            for origin, rows in found
+            for pool in access.parse_pools(rows, self.viewer, origin, self._remarks)
+        }
+        _join_by_host_lists([node for node in nodes if not node.pools], pools.values())
+        if self._of("partitions") and self._of("nodes"):
+            for node in nodes:
+                if not node.pools:
+                    node.closed_reason = node.closed_reason or "in no partition"
+        return list(pools.values())
+
+    def reservations(self) -> list[Reservation]:
+        return [
+            reservation
+            for reply in self._of("reservations")
+            for reservation in access.parse_reservations(
+                _shown(reply, "ReservationName", show.RESERVATION_KEYS),
+                self.viewer,
+                reply.origin,
+                self._remarks,
+            )
+        ]
+
+    def runs(self, nodes: dict[str, Node]) -> list[Run] | None:
+        lists = self._job_lists()
+        if not lists:
+            return None
+        runs = list({(run.raw_id, run.id): run for each in lists for run in each}.values())
+        details: dict[str, list[tuple[str, str]]] = {}
+        for reply in self._of("details", "jobs"):
+            details |= show.job_details(reply.text, (run.name for run in runs))
+        for document in self.documents.values():
+            details |= document.details()
+        tracked = any(run.grants for run in runs if run.phase is not Phase.WAITING) or any(
+            "gres/gpu" in reply.text for reply in self._of("nodes")
+        )
+        holdings.place_on_nodes(runs, details, tracked=tracked)
+        holdings.mark_uncounted(nodes, details)
+        holdings.name_and_size(runs, nodes)
+        return runs
+
+    def _job_lists(self) -> list[list[Run]]:
+        tables = []
+        for reply in self._of("queue"):
+            with self._remarks.tolerating("slurm"):
+                tables.append(read_table(reply, self._remarks))
+        tables += [
+            Records.from_dicts(document.jobs(), origin)
+            for origin, document in self.documents.items()
+            if document.has("jobs") and not document.is_history
+        ]
+        if not tables:
+            tables = [self._shown_jobs(reply) for reply in self._of("jobs")]
+        cluster = next((each.cluster for each in self._replies if each.cluster), None)
+        return [parse_jobs(table, cluster, self._remarks) for table in tables]
+
+    def _shown_jobs(self, reply: Reply) -> Records:
+        rows = show.job_fields(reply.text)
+        records = Records.from_dicts(rows, reply.origin)
+        # A line break in a name splits its record, and neither half can be believed.
+        for row, fields in enumerate(rows):
+            if "state" not in fields or (row and "state" not in rows[row - 1]):
+                records.damaged[row] = "it is cut short, or a job's name imitates a record"
+        return records
+
+    def _of(self, *kinds: str) -> list[Reply]:
+        return [reply for reply in self._replies if reply.kind in kinds]
+
+
+def _shown(reply: Reply, first_key: str, keys: str) -> list[dict[str, str]]:
+    return [show.fields_of(record, keys) for record in show.split_records(reply.text, first_key)]
+
+
+def _sinfo_partition(row: dict[str, str]) -> dict[str, str]:
+    return {
+        "partition": row["partition"].rstrip("*"),
+        "default": "YES" if row["partition"].endswith("*") else "NO",
+        "state": row.get("avail") or row.get("available") or "UP",
+        "maxtime": row.get("timelimit", ""),
+    }
+
+
+def _join_by_host_lists(nodes: list[Node], pools: Iterable[Pool]) -> None:
+    for pool in pools if nodes else ():
+        try:
+            members = set(values.hosts(pool.nodes or ""))
+        except ValueError:
+            continue
+        for node in nodes:
+            node.pools += (pool.name,) if node.name in members else ()

@@ -1,0 +1,109 @@
+"""The JS1 summary that Jobstats stores in a job's AdminComment: base64 of gzip of JSON."""
+
+import binascii
+import json
+import zlib
+from typing import Any
+
+import msgspec
+
+from gputally.model.units import BYTES_PER_GIB, BYTES_PER_MIB
+from gputally.model.usage import Evidence, GpuUse, HostUse, Usage
+
+PREFIX = "JS1:"
+MAX_SUMMARY_BYTES = 32 * BYTES_PER_MIB  # Unpacked; a job on 10,000 nodes needs about 5.
+
+_GZIP = zlib.MAX_WBITS | 16
+_NOT_STORED = {
+    "JS1:Short": "it was too short to be measured",
+    "JS1:None": "Prometheus had no samples of it when it ended",
+}
+_LARGEST = 2.0**62  # DCGM's "blank" markers lie above this.
+
+
+def absence_of(comment: str | None) -> str | None:
+    """Why there is no summary to read, which is no fault; None if there should be one."""
+    if not comment:
+        return "it has no stored summary"
+    if not comment.startswith(PREFIX):
+        return "its AdminComment is not a JS1 summary"
+    return _NOT_STORED.get(comment)
+
+
+def parse_summary(comment: str) -> tuple[Usage, int | None]:
+    """Its figures, and its own count of the job's GPUs. Raises ValueError if it is damaged.
+
+    Any key can be absent, and an impossible value is no reading.
+    """
+    document = _unpack(comment)
+    gpus: list[GpuUse] = []
+    hosts = []
+    try:
+        for node, figures in document["nodes"].items():
+            used, total = _memory(figures.get("used_memory"), figures.get("total_memory"))
+            cpus, cpu_seconds = _amount(figures.get("cpus")), _amount(figures.get("total_time"))
+            hosts.append(
+                HostUse(
+                    node=node,
+                    cpus=cpus,
+                    cpu_seconds=cpu_seconds,
+                    mem_peak_gib=used,
+                    mem_total_gib=total,
+                )
+            )
+            gpus += _gpus(node, figures)
+    except (KeyError, AttributeError, TypeError):
+        raise ValueError("it does not have the usual keys") from None
+    count = document.get("gpus")  # Old summaries have true or false here.
+    return Usage(gpus=tuple(gpus), hosts=tuple(hosts)), None if count is True else _count(count)
+
+
+def _unpack(comment: str) -> Any:
+    try:
+        unpacker = zlib.decompressobj(_GZIP)
+        raw = unpacker.decompress(binascii.a2b_base64(comment[len(PREFIX) :]), MAX_SUMMARY_BYTES)
+    except (ValueError, zlib.error):
+        raise ValueError("it is not base64 of gzip") from None
+    if not unpacker.eof:
+        raise ValueError("it is too large" if unpacker.unconsumed_tail else "it is cut short")
+    try:
+        try:
+            return msgspec.json.decode(raw)
+        except msgspec.DecodeError:
+            return json.loads(raw)  # Python writes NaN, which strict JSON does not have.
+    except (ValueError, RecursionError):
+        raise ValueError("it is not JSON") from None
+
+
+def _gpus(node: str, figures: dict[str, Any]) -> list[GpuUse]:
+    utils = figures.get("gpu_utilization") or {}
+    peaks = figures.get("gpu_used_memory") or {}
+    sizes = figures.get("gpu_total_memory") or {}
+    gpus = []
+    for key in {**sizes, **peaks, **utils}:
+        util = _amount(utils.get(key))
+        peak, size = _memory(peaks.get(key), sizes.get(key))
+        gpus.append(
+            GpuUse(
+                node=node,
+                index=int(key) if key.isdecimal() and len(key) < 9 else None,
+                evidence=Evidence.SUMMARY,
+                util_pct=util if util is not None and util <= 100 else None,
+                mem_peak_gib=None if peak and size and peak > size else peak,
+                mem_total_gib=size,
+            )
+        )
+    return gpus
+
+
+def _memory(used_bytes: Any, total_bytes: Any) -> tuple[float | None, float | None]:
+    used, total = _amount(used_bytes), _amount(total_bytes)
+    return used and used / BYTES_PER_GIB, total / BYTES_PER_GIB if total else None
+
+
+def _amount(value: Any) -> float | None:
+    return value if type(value) in (int, float) and 0 <= value < _LARGEST else None
+
+
+def _count(value: Any) -> int | None:
+    return int(value) if isinstance(value, int) and 0 <= value < _LARGEST else None

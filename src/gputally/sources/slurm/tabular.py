@@ -1,0 +1,196 @@
+"""Tables from sacct, squeue and sinfo, split into Records.
+
+Our own calls use a random delimiter, which no job name can imitate. Saved text has a fixed one,
+so there a name with that delimiter or a line break in it has to be put together again.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+
+from gputally.model.errors import SourceError
+from gputally.model.remarks import Remarks
+from gputally.model.scheduler import Reply
+from gputally.sources.slurm import values
+from gputally.sources.slurm.gres import parse_gres, parse_tres
+from gputally.sources.slurm.records import Records, field_name
+
+BLANKS = " "  # As a delimiter: any run of white space.
+JOB_ID = re.compile(r"\d+(?:_\d+|_\[[\d,%:.-]+\]?|\+\d+)?(?:\.[\w.+-]+)?")
+
+_MAX_LINES_IN_RECORD = 200
+_FREE_TEXT = (
+    "name reason nodelist comment submitline command workdir admincomment systemcomment "
+    "constraints feature extra os"
+).split()
+
+
+def _matching(pattern: str) -> Callable[[str], None]:
+    def check(text: str) -> None:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(text)
+
+    return check
+
+
+# Enough to tell a row whose fields are in their places from one whose fields have shifted.
+_CHECKS: dict[str, Callable[[str], object]] = {
+    **dict.fromkeys(("jobid", "jobidraw", "jobarrayid"), _matching(JOB_ID.pattern)),
+    **dict.fromkeys(("submit", "start", "end", "eligible"), values.instant),
+    **dict.fromkeys(("elapsedraw", "timelimitraw"), values.whole),
+    **dict.fromkeys(("elapsed", "timelimit"), values.duration_seconds),
+    **dict.fromkeys(("nodes", "cpus"), values.least_count),
+    **dict.fromkeys(("alloctres", "reqtres"), parse_tres),
+    **dict.fromkeys(("gres", "gresused"), parse_gres),
+    **dict.fromkeys(("user", "account", "partition", "qos", "cluster"), _matching(r"\S*")),
+    "state": _matching(r"[A-Za-z_+*~#!%$@^-]+(?: by \d+\+?)?"),
+    "exitcode": _matching(r"(?:\d+:\d+)?"),
+}
+
+
+def column_names(written: Sequence[str]) -> list[str]:
+    names: list[str] = []
+    for name in map(field_name, written):
+        # squeue heads both of its id columns JOBID. Of any other pair, the first is used.
+        names.append("jobarrayid" if name == "jobid" and name in names else name)
+    return names
+
+
+def read_table(reply: Reply, remarks: Remarks) -> Records:
+    names = column_names(reply.details["fields"].split(","))
+    delimiter = reply.details["delimiter"]
+    if reply.details.get("exact"):
+        return _exact(reply, names, delimiter)
+    rows = list(_Lines(reply, names, delimiter, remarks).rows())
+    columns = {name: [row[place] for row in rows] for place, name in _first_places(names)}
+    return Records(columns, len(rows), reply.origin)
+
+
+def write_exact(records: Records, reply: Reply) -> str:
+    """The inverse of reading one of our own replies."""
+    names = column_names(reply.details["fields"].split(","))
+    rows = zip(*(records.text(name) for name in names), strict=True)
+    return "".join(reply.details["delimiter"].join(row) + "\n" for row in rows)
+
+
+def _first_places(names: list[str]) -> list[tuple[int, str]]:
+    return [(place, name) for place, name in enumerate(names) if names.index(name) == place]
+
+
+def _exact(reply: Reply, names: list[str], delimiter: str) -> Records:
+    """The first and last fields are never free text, so the line break between them is certain."""
+    if not reply.text.strip():
+        return Records({name: [] for name in names}, 0, reply.origin)
+    step = len(names) - 1
+    parts = reply.text.split(delimiter)
+    if len(parts) == 1 or (len(parts) - 1) % step or not reply.text.endswith("\n"):
+        raise SourceError(
+            f"{reply.origin} did not print the fields that were asked for, or was cut short. "
+            "If it is a wrapper script, name the folder of the real one with slurm-path."
+        )
+    joints = [joint.partition("\n") for joint in parts[step::step]]
+    columns = {name: parts[place::step] for place, name in enumerate(names[1:-1], 1)}
+    columns[names[0]] = [parts[0].rpartition("\n")[2], *(joint[2] for joint in joints[:-1])]
+    columns[names[-1]] = [joint[0] for joint in joints]
+    return Records(columns, len(joints), reply.origin)
+
+
+class _Lines:
+    def __init__(self, reply: Reply, names: list[str], delimiter: str, remarks: Remarks) -> None:
+        self._origin = reply.origin
+        self._names = names
+        self._delimiter = delimiter
+        self._remarks = remarks
+        self._lines = reply.text.replace("\r\n", "\n").split("\n")
+        self._first = int(reply.details.get("skip", 0))
+        self._header = self._lines[self._first - 1] if self._first else None
+        self._closed = bool(reply.details.get("closed"))  # Each record ends with a delimiter.
+        self._spans = self._column_spans()
+        self._free = [names.index(name) for name in _FREE_TEXT if name in names]
+
+    def rows(self) -> Iterator[list[str]]:
+        last: list[str] | None = None
+        number = self._first
+        while number < len(self._lines):
+            line = self._lines[number]
+            if self._is_furniture(line):
+                number += 1
+                continue
+            row, used = self._record_at(number)
+            if row:
+                yield from [last] if last else []
+                last = row
+            elif last and self._continues_last_field(line):
+                last[-1] += "\n" + line
+            else:
+                self._remarks.problem(
+                    "slurm",
+                    f"{self._origin} line {number + 1} is left out: it does not hold the "
+                    f"{len(self._names)} fields that were expected.",
+                )
+            number += used
+        yield from [last] if last else []
+
+    def _is_furniture(self, line: str) -> bool:
+        bare = not line.replace(self._delimiter, "").strip(" \t-")
+        return bare or line == self._header or line.startswith("CLUSTER: ")
+
+    def _continues_last_field(self, line: str) -> bool:
+        starts_record = self._delimiter in line and self._fits(self._split(line)[:1])
+        return len(self._names) - 1 in self._free and not starts_record
+
+    def _record_at(self, number: int) -> tuple[list[str] | None, int]:
+        """The row that starts on that line, and how many lines it takes."""
+        text = self._lines[number]
+        parts = self._split(text)
+        if len(parts) == len(self._names):
+            return [part.strip() for part in parts], 1
+        if self._spans and self._fits(cut := [text[a:b].strip() for a, b in self._spans]):
+            return cut, 1
+        used = 1
+        # Only free text can hold a line break.
+        while len(parts) < len(self._names) and len(parts) - 1 in self._free:
+            if number + used == len(self._lines) or used == _MAX_LINES_IN_RECORD:
+                break
+            line = self._lines[number + used]
+            if len(whole := self._split(line)) == len(self._names) and self._fits(whole):
+                break
+            text += "\n" + line
+            parts = self._split(text)
+            used += 1
+        row = self._rejoined(parts)
+        return row, used if row else 1
+
+    def _rejoined(self, parts: list[str]) -> list[str] | None:
+        extra = len(parts) - len(self._names)
+        for place in self._free if extra >= 0 else ():
+            merged = self._delimiter.join(parts[place : place + extra + 1])
+            row = [part.strip() for part in (*parts[:place], merged, *parts[place + extra + 1 :])]
+            if self._fits(row):
+                return row
+        return None
+
+    def _split(self, text: str) -> list[str]:
+        if self._delimiter == BLANKS:
+            return text.split()
+        return (text.rstrip().removesuffix(self._delimiter) if self._closed else text).split(
+            self._delimiter
+        )
+
+    def _fits(self, row: Sequence[str]) -> bool:
+        with suppress(ValueError):
+            for name, text in zip(self._names, row, strict=False):
+                if name in _CHECKS:
+                    _CHECKS[name](text.strip())
+            return True
+        return False
+
+    def _column_spans(self) -> list[tuple[int, int | None]]:
+        """For aligned text with empty cells: from sacct's dashes, or else from the header."""
+        if self._delimiter != BLANKS or self._header is None:
+            return []
+        below = "".join(self._lines[self._first : self._first + 1])
+        guide = below if below.startswith("--") else self._header
+        starts = [0, *(found.start() for found in list(re.finditer(r"\S+", guide))[1:])]
+        spans = list(zip(starts, [*starts[1:], None], strict=True))
+        return spans if len(spans) == len(self._names) else []

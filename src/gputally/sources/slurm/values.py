@@ -1,0 +1,97 @@
+"""Slurm's ways of writing a number, a time or a name. Parsers raise ValueError."""
+
+import re
+from datetime import datetime
+
+from gputally.model.hostlist import expand_hosts
+from gputally.model.units import BYTES_PER_GIB, MIB_PER_GIB, SECONDS_PER_MINUTE
+
+_UNSET = frozenset(
+    {"", "n/a", "(null)", "none", "unknown", "none assigned", "invalid", "not_set", "n/s"}
+    | {"unlimited", "infinite", "partition_limit"}
+)
+_DURATION = re.compile(r"(?:(\d+)-)?(?:(\d+):)??(?:(\d+):)?(\d+(?:\.\d+)?)")
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)([KMGTP]?)")
+_POWERS = {"": 0, "K": 1, "M": 2, "G": 3, "T": 4, "P": 5}
+_MAX_DIGITS = 11  # Of epoch seconds that datetime can show.
+
+
+def is_unset(text: str) -> bool:
+    return text.lower() in _UNSET
+
+
+def word(text: str) -> str | None:
+    """A user may be called `none` or `unknown`, so only Slurm's own blanks count."""
+    return None if text in ("", "(null)", "N/A") else text
+
+
+def words(text: str) -> tuple[str, ...]:
+    return tuple(text.split(",")) if word(text) else ()
+
+
+def whole(text: str) -> int | None:
+    if text.isdecimal() and len(text) <= _MAX_DIGITS:
+        return int(text)
+    if is_unset(text):
+        return None
+    raise ValueError(f"{text[:40]!r} is not a whole number")
+
+
+def scaled(text: str) -> float:
+    """`8`, or `1.5K`: Slurm shortens counts as it does sizes, by powers of 1024."""
+    match = _SIZE.fullmatch(text)
+    if not match or len(text) > 24:
+        raise ValueError(f"{text[:40]!r} is not an amount")
+    return float(match[1]) * (1 << 10 * _POWERS[match[2]])
+
+
+def least_count(text: str) -> int | None:
+    """A waiting job's node count can be a range, `1-2`."""
+    return None if is_unset(text) else round(scaled(text.partition("-")[0]))
+
+
+def gib(text: str) -> float | None:
+    """Allocations without a suffix are in MiB."""
+    if is_unset(text):
+        return None
+    return scaled(text) / (MIB_PER_GIB if text[-1].isdigit() else BYTES_PER_GIB)
+
+
+def instant(text: str) -> float | None:
+    """Epoch seconds, or ISO time, which Slurm writes in the local zone."""
+    if text.isdecimal() and len(text) <= _MAX_DIGITS:
+        return int(text) or None
+    if is_unset(text):
+        return None
+    try:
+        return datetime.fromisoformat(text).timestamp()
+    except (ValueError, OverflowError):
+        raise ValueError(f"{text[:40]!r} is neither an ISO time nor epoch seconds") from None
+
+
+def duration_seconds(text: str) -> float | None:
+    """`[days-][hours:]minutes:seconds`, so `1:34` is 94 seconds."""
+    if is_unset(text):
+        return None
+    match = _DURATION.fullmatch(text)
+    if not match or ":" not in text or len(text) > 24:
+        raise ValueError(f"{text[:40]!r} is not a duration")
+    days, hours, minutes, seconds = (float(part or 0) for part in match.groups())
+    return ((days * 24 + hours) * 60 + minutes) * SECONDS_PER_MINUTE + seconds
+
+
+def minutes_as_seconds(text: str) -> float | None:
+    minutes = whole(text)
+    return None if minutes is None else minutes * SECONDS_PER_MINUTE
+
+
+def duration_option(seconds: float) -> str:
+    """As sbatch's --time takes it, rounded down to the minute."""
+    hours, minutes = divmod(int(seconds // SECONDS_PER_MINUTE), 60)
+    days, hours = divmod(hours, 24)
+    return f"{days}-{hours:02}:{minutes:02}:00" if days else f"{hours}:{minutes:02}:00"
+
+
+def hosts(text: str) -> tuple[str, ...]:
+    # squeue's NODELIST(REASON) holds a reason in parentheses for a job that waits.
+    return () if is_unset(text) or text.startswith("(") else expand_hosts(text)
