@@ -16,6 +16,7 @@ GOOD, DOUBTFUL, BAD = "good", "doubtful", "bad"
 TONES = {
     **dict.fromkeys(("ok", "done", "free", "healthy"), GOOD),
     **dict.fromkeys(("warning", "stranded", "dry-run", "suppressed"), DOUBTFUL),
+    **dict.fromkeys(("not checked", "partly checked"), DOUBTFUL),
     **dict.fromkeys(("failed", "critical", "unavailable"), BAD),
 }
 _WORDS = {"gpu": "GPU", "gpus": "GPUs", "cpu": "CPU", "cpus": "CPUs", "id": "ID", "uuid": "UUID"}

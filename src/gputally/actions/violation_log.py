@@ -1,0 +1,110 @@
+"""Who was mailed, and when: a CSV file per rule and person, as Job Defense Shield keeps them."""
+
+import csv
+import fcntl
+import io
+import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+from gputally.config.settings import Settings
+from gputally.model.encoding import decode_text
+from gputally.model.errors import SourceError
+from gputally.model.window import local_time
+from gputally.sources.files import write_whole
+
+ALL_PARTITIONS = "ALL-PARTITIONS"
+_KEY_COLUMNS = ("Cluster", "Alert-Partitions", "Email-Sent")
+_TIME_FORMATS = [
+    day + clock
+    for day in ("%m/%d/%Y", "%m/%d/%y", "%m-%d-%Y", "%Y/%m/%d", "%b %d %Y", "%b %d, %Y")
+    for clock in (" %H:%M:%S", " %H:%M", " %I:%M:%S %p", " %I:%M %p", "")
+]
+
+
+def partitions_key(partitions: Collection[str]) -> str:
+    return (
+        ",".join(sorted(set(partitions)))
+        if partitions and "*" not in partitions
+        else ALL_PARTITIONS
+    )
+
+
+class ViolationLog:
+    def __init__(self, settings: Settings, rule_name: str) -> None:
+        state = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
+        root = Path(settings.violation_logs_path or f"{state}/gputally/violations").expanduser()
+        self.folder = root / rule_name.replace("-", "_")
+
+    def owners(self) -> list[str]:
+        return sorted(unquote(file.stem) for file in self.folder.glob("*.csv"))
+
+    def sent_at(
+        self, owner: str, clusters: Collection[str] | None = None, partitions: str | None = None
+    ) -> list[float]:
+        """Each mail's time, oldest first. Raises SourceError rather than miss one."""
+        times = set()
+        for number, row in enumerate(self._read(owner)[1], 2):
+            wanted = clusters is None or row["Cluster"] in clusters
+            if wanted and partitions in (None, row["Alert-Partitions"]) and row["Email-Sent"]:
+                times.add(_parse_time(row["Email-Sent"], f"{self._file(owner)} line {number}"))
+        return sorted(times)
+
+    def append(self, owner: str, rows: Sequence[Mapping[str, str]], sent_at: float) -> None:
+        """Old rows keep their columns, even those that we do not know."""
+        stamp = {"Email-Sent": local_time(sent_at).strftime("%m/%d/%Y %H:%M:%S")}
+        new = [{key: _inert(value) for key, value in row.items()} | stamp for row in rows]
+        names, old = self._read(owner)
+        out = io.StringIO()
+        columns = list(dict.fromkeys([*names, *new[0]]))
+        writer = csv.DictWriter(out, columns, lineterminator="\n", extrasaction="ignore")
+        writer.writeheader()
+        writer.writerows([*old, *new])
+        write_whole(self._file(owner), out.getvalue().encode())
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Held from reading a log to extending it, so that two runs at once mail once."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with (self.folder / ".lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+    def intent(self, owner: str) -> Path:
+        """Exists from just before a mail is sent until its outcome is known."""
+        return self.folder / f".{self._file(owner).stem}.sending"
+
+    def _file(self, owner: str) -> Path:
+        return self.folder / f"{quote(owner, safe='@+$')}.csv"
+
+    def _read(self, owner: str) -> tuple[list[str], list[dict[str, str]]]:
+        file = self._file(owner)
+        try:
+            reader = csv.DictReader(io.StringIO(decode_text(file.read_bytes()).strip()), restval="")
+            rows = list(reader)
+        except FileNotFoundError:
+            return [], []
+        except (OSError, csv.Error) as error:
+            cause = error.strerror if isinstance(error, OSError) else error
+            raise SourceError(f"Cannot read {file}: {cause}. Check violation-logs-path.") from None
+        names = list(reader.fieldnames or [])
+        if names and (absent := [name for name in _KEY_COLUMNS if name not in names]):
+            raise SourceError(f"{file} has no {absent[0]} column. Mend it, or move it away.")
+        return names, rows
+
+
+def _parse_time(text: str, place: str) -> float:
+    with suppress(ValueError):
+        return datetime.fromisoformat(text.strip()).timestamp()
+    for layout in _TIME_FORMATS:
+        with suppress(ValueError):
+            return datetime.strptime(text.strip(), layout).astimezone().timestamp()
+    raise SourceError(f"{place}: {text[:40]!r} is not a time. Write it like 12/31/2026 09:00:00.")
+
+
+def _inert(text: str) -> str:
+    """These files are opened in spreadsheets."""
+    return "'" + text if text.startswith(("=", "+", "-", "@")) else text

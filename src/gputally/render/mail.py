@@ -1,0 +1,71 @@
+"""A notice as a mail: the template filled in, as text and as HTML."""
+
+import re
+from collections.abc import Mapping, Sequence
+from email.message import EmailMessage
+from email.policy import SMTP
+from email.utils import formatdate, make_msgid, parseaddr
+from html import escape, unescape
+
+from msgspec import Struct
+
+from gputally.render.text import printable, printable_lines
+
+PLACEHOLDER = re.compile(r"<([A-Z][A-Z0-9-]*)>")
+# Links are the only markup that a template keeps.
+_LINK = re.compile(r"""<a\s+href=["']((?:https?|mailto):[^"']*)["'][^<>]*>(.*?)</a>""", re.I | re.S)
+
+
+class Letter(Struct, frozen=True):
+    subject: str
+    text: str
+    html: str
+
+    def shown(self, owner: str) -> str:
+        return f"To: {printable(owner)}\nSubject: {self.subject}\n\n{self.text}"
+
+
+def fill(subject: str, template: str, values: Mapping[str, str]) -> Letter:
+    """In one pass, so that a value is never itself searched for placeholders or links."""
+
+    def filled(text: str) -> str:
+        return PLACEHOLDER.sub(lambda m: printable_lines(values.get(m[1], m[0])), text)
+
+    pieces = _LINK.split(template)
+    text, html = filled(pieces[0]), escape(filled(pieces[0]), quote=False)
+    for place in range(1, len(pieces), 3):
+        address, label, after = map(
+            filled, (unescape(pieces[place]), *pieces[place + 1 : place + 3])
+        )
+        text += (label if label == address else f"{label} ({address})") + after
+        html += f'<a href="{escape(address)}">{escape(label)}</a>{escape(after, quote=False)}'
+    page = f'<html><body><pre style="font-family: monospace">{html}</pre></body></html>\n'
+    return Letter(printable(subject), text, page)
+
+
+def as_message(letter: Letter, *, sender: str, to: str, reply_to: str | None) -> EmailMessage:
+    message = EmailMessage(policy=SMTP.clone(cte_type="7bit"))
+    message["Subject"] = letter.subject
+    message["From"] = sender
+    message["To"] = to
+    if reply_to:
+        message["Reply-To"] = reply_to
+    message["Date"] = formatdate(localtime=True)
+    message["Message-ID"] = make_msgid(domain=parseaddr(sender)[1].rpartition("@")[2])
+    message["Auto-Submitted"] = "auto-generated"  # Holiday replies then stay away.
+    message.set_content(letter.text)
+    message.add_alternative(letter.html, subtype="html")
+    return message
+
+
+def centred_table(
+    headings: Sequence[str], rows: Sequence[Sequence[str]], numeric: Sequence[bool]
+) -> list[str]:
+    """Job Defense Shield's layout: cells aligned right, and then centred under their heading."""
+    columns = []
+    for place, heading in enumerate(headings):
+        cells = [printable(row[place]) for row in rows]
+        widest = max(map(len, cells), default=0)
+        texts = [" " * numeric[place] + heading, *(cell.rjust(widest) for cell in cells)]
+        columns.append([text.center(max(map(len, texts))) for text in texts])
+    return [" ".join(line) for line in zip(*columns, strict=True)]

@@ -1,0 +1,53 @@
+"""A condition is a named test of one value. It is true, false or null (not judged)."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import polars as pl
+
+
+@dataclass(frozen=True)
+class Condition:
+    name: str
+    value: pl.Expr
+    test: str  # Reads between the value and the threshold: `<=`, `in`.
+    threshold: object
+    holds: pl.Expr
+    if_unknown: str  # Why a run is not judged where `holds` is null.
+
+    @property
+    def columns(self) -> set[str]:
+        return {*self.value.meta.root_names(), *self.holds.meta.root_names()}
+
+
+@dataclass(frozen=True)
+class Quantity:
+    """Something that conditions test. A threshold that is not set makes no condition."""
+
+    value: pl.Expr
+    if_unknown: str
+
+    def at_most(self, name: str, limit: float | None) -> Condition | None:
+        return None if limit is None else self.testing(name, "<=", limit, self.value <= limit)
+
+    def at_least(self, name: str, limit: float) -> Condition:
+        return self.testing(name, ">=", limit, self.value >= limit)
+
+    def below(self, name: str, limit: float | None) -> Condition | None:
+        return None if limit is None else self.testing(name, "<", limit, self.value < limit)
+
+    def above(self, name: str, limit: float) -> Condition:
+        return self.testing(name, ">", limit, self.value > limit)
+
+    def among(self, name: str, names: Collection[str]) -> Condition | None:
+        if not names or "*" in names:
+            return None
+        return self.testing(name, "in", list(names), self.value.is_in(list(names)))
+
+    def not_among(self, name: str, names: Collection[str]) -> Condition | None:
+        if not names:
+            return None
+        return self.testing(name, "not in", list(names), ~self.value.is_in(list(names)))
+
+    def testing(self, name: str, test: str, threshold: object, holds: pl.Expr) -> Condition:
+        return Condition(name, self.value, test, threshold, holds, self.if_unknown)
