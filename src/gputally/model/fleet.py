@@ -41,6 +41,10 @@ class Node(Struct, kw_only=True, gc=False):
     instance_type: str | None = None
     spot: bool | None = None
     address: str | None = None  # Where its exporters can be reached, if not by its name.
+    cards: float | None = None  # Physical cards, where its stocks leave part of one unused.
+    gpu_mem_gib: float | None = None  # Of those cards together.
+    selector: dict[str, str] = {}  # Labels that pick it and the nodes like it.
+    taints: tuple[str, ...] = ()  # Those that new work must tolerate.
 
 
 class Pool(Struct, kw_only=True):
@@ -56,6 +60,8 @@ class Pool(Struct, kw_only=True):
     max_seconds: float | None = None
     default_seconds: float | None = None
     default_mem_per_cpu_gib: float | None = None
+    nodes: str | None = None  # As a host list.
+    gpus: dict[str | None, int] | None = None  # By model; used where the nodes are not listed.
 
 
 class Reservation(Struct, kw_only=True):

@@ -35,6 +35,9 @@ class Grant(Struct, frozen=True, kw_only=True, gc=False):
     mem_gib: float | None = None  # GPU memory that the whole grant is entitled to.
     indexes: tuple[int, ...] = ()  # The scheduler's numbering, which need not be the driver's.
     uuids: tuple[str, ...] = ()
+    resource: str = ""  # Equal to the Stock.resource that it comes out of, where that is named.
+    device: str | None = None  # The scheduler's name for the one device that it is, or is part of.
+    devices: int | None = None  # How many cards a fraction is spread over.
 
 
 class Run(Struct, kw_only=True, gc=False):
@@ -46,6 +49,7 @@ class Run(Struct, kw_only=True, gc=False):
     id: str  # What a person types: 16_0, 19+1, namespace/pod.
     raw_id: str  # What telemetry labels carry: the raw job id, the pod's UID.
     container: str | None = None
+    role: str | None = None  # sidecar, or init: what an init container keeps beyond the others.
 
     workload: str  # The id of what a person calls "my job": 16, namespace/kind/name.
     kind: str  # job, array, Deployment, ...
@@ -53,7 +57,8 @@ class Run(Struct, kw_only=True, gc=False):
     owner: str | None = None
     group: str | None = None  # Account or namespace.
     pools: tuple[str, ...] = ()  # One, once it has started.
-    qos: str | None = None
+    qos: str | None = None  # Or a pod's priority class.
+    queue: str | None = None  # Of Kueue, KAI or Volcano.
 
     phase: Phase
     state: str | None = None  # The scheduler's own word.

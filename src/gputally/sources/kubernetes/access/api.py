@@ -1,0 +1,264 @@
+"""Reads from one API server: paging, expiry, overload and a credential that runs out."""
+
+import ipaddress
+import math
+import ssl
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
+
+import httpx
+import msgspec
+from msgspec import Struct
+
+from gputally import __version__
+from gputally.model.errors import SourceError
+from gputally.sources.kubernetes.access.credentials import (
+    Credential,
+    impersonation_headers,
+    obtain,
+    pem,
+)
+from gputally.sources.kubernetes.access.kubeconfig import Access, Server
+
+T = TypeVar("T")
+
+DEFAULT_TIMEOUT_SECONDS = 60
+CONNECT_SECONDS = 10
+MAX_ATTEMPTS = 6
+MAX_WAIT_SECONDS = 5
+MAX_RESTARTS = 3
+_JSON = "application/json"
+_METADATA_ONLY = f"{_JSON};as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,{_JSON}"
+
+
+class Refused(SourceError):
+    """403 or 404: the cluster is there, but this part of it is not to be had."""
+
+
+class _Expired(SourceError):
+    """410: the list's snapshot was compacted away."""
+
+
+class _Status(Struct):
+    message: str = ""
+
+
+class Api:
+    """Safe to use from several threads."""
+
+    def __init__(self, access: Access, *, timeout: float | None, page_size: int) -> None:
+        self.access = access
+        self._timeout = timeout or DEFAULT_TIMEOUT_SECONDS
+        self._page_size = page_size
+        self._lock = threading.Lock()
+        self._credential: Credential | None = None
+        self._current: httpx.Client | None = None
+        self._clients: list[httpx.Client] = []
+        address = access.server.server.rstrip("/")
+        self._base = address if "://" in address else f"https://{address}"
+
+    @property
+    def place(self) -> str:
+        scheme, _, rest = self._base.partition("://")
+        return f"Kubernetes cluster {self.access.name} ({scheme}://{rest.rpartition('@')[2]})"
+
+    def __enter__(self) -> "Api":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Closes the connections. The credential is kept, so that a plugin asks only once."""
+        self._current = None
+        while self._clients:
+            self._clients.pop().close()
+
+    def get(self, path: str, wanted: type[T], query: Mapping[str, str] | None = None) -> T:
+        try:
+            return msgspec.json.decode(self._request(path, query or {}, _JSON), type=wanted)
+        except (ValueError, RecursionError):
+            raise self._not_kubernetes(path) from None
+
+    def list(
+        self,
+        path: str,
+        parse_page: Callable[[bytes], tuple[T, str]],
+        *,
+        selectors: Mapping[str, str] | None = None,
+        metadata_only: bool = False,
+    ) -> list[T]:
+        """`parse_page` gives a page's content and its continue token, or raises ValueError."""
+        accept = _METADATA_ONLY if metadata_only else _JSON
+        for _ in range(MAX_RESTARTS):
+            pages: list[T] = []
+            tokens: list[str] = []
+            query = {"limit": str(self._page_size), **(selectors or {})}
+            try:
+                while True:
+                    page, token = parse_page(self._request(path, query, accept))
+                    pages.append(page)
+                    if not token:
+                        return pages
+                    if token in tokens:
+                        raise self._not_kubernetes(path)
+                    tokens.append(token)
+                    query["continue"] = token
+            except _Expired:
+                continue  # The token that a 410 offers would give an inconsistent remainder.
+            except (ValueError, RecursionError):
+                raise self._not_kubernetes(path) from None
+        raise SourceError(
+            f"{self.place}: the list {path} expired {MAX_RESTARTS} times before its last page. "
+            "Raise kubernetes.page-size, or try again when the API server is less busy."
+        )
+
+    def _request(self, path: str, query: Mapping[str, str], accept: str) -> bytes:
+        refused: httpx.Client | None = None
+        for attempt in range(1, MAX_ATTEMPTS + 1):
+            client = self._client(refused)
+            try:
+                response = client.get(self._base + path, params=query, headers={"Accept": accept})
+            except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
+                if attempt == 1 and isinstance(error, httpx.RemoteProtocolError | httpx.ReadError):
+                    continue  # A proxy dropped an idle connection.
+                raise self._unreachable(error) from None
+            if response.status_code == httpx.codes.OK:
+                return response.content
+            if response.status_code == httpx.codes.UNAUTHORIZED and refused is None:
+                refused = client
+            elif (wait := _wait_seconds(response)) is None or attempt == MAX_ATTEMPTS:
+                break
+            else:
+                time.sleep(wait)
+        raise self._failure(path, response)
+
+    def _client(self, refused: httpx.Client | None) -> httpx.Client:
+        with self._lock:
+            credential = self._credential
+            stale = credential and (credential.expires_at or math.inf) < time.time()
+            try:
+                if credential is None or stale or (refused and refused is self._current):
+                    credential = obtain(self.access, after_refusal=refused is not None)
+                    self._credential, self._current = credential, None
+                if self._current is None:
+                    self._current = self._open(credential)
+                    self._clients.append(self._current)
+            except SourceError as error:
+                raise SourceError(f"{self.place}: {error}") from None
+            return self._current
+
+    def _open(self, credential: Credential) -> httpx.Client:
+        server = self.access.server
+        headers = [("User-Agent", f"gputally/{__version__}"), *impersonation_headers(self.access)]
+        if credential.authorization:
+            headers.append(("Authorization", credential.authorization))
+        if server.disable_compression:
+            headers.append(("Accept-Encoding", "identity"))
+        try:
+            return httpx.Client(
+                headers=[(name.encode(), value.encode()) for name, value in headers],
+                verify=_tls(server, credential),
+                proxy=server.proxy_url or _proxy_from_environment(self._base),
+                timeout=httpx.Timeout(self._timeout, connect=min(self._timeout, CONNECT_SECONDS)),
+                trust_env=False,
+            )
+        except ssl.SSLError as error:
+            raise SourceError(
+                f"its certificates or key cannot be loaded ({error.reason or 'not PEM'}). "
+                "Get a new kubeconfig."
+            ) from None
+        except (ValueError, httpx.InvalidURL):
+            raise SourceError("its server or proxy is not a URL. Mend the kubeconfig.") from None
+
+    def _unreachable(self, error: Exception) -> SourceError:
+        cause = str(error).rstrip(".") or type(error).__name__
+        remedy = "Check the network and that `kubectl get nodes` works."
+        if isinstance(error, httpx.TimeoutException):
+            cause, remedy = "it did not answer in time", "Check the network, or raise --timeout."
+        elif "CERTIFICATE_VERIFY_FAILED" in cause:
+            remedy = "Check certificate-authority and tls-server-name in the kubeconfig."
+        return SourceError(f"Cannot reach {self.place}: {cause}. {remedy}")
+
+    def _not_kubernetes(self, path: str) -> SourceError:
+        return SourceError(
+            f"{self.place}: the answer to {path} is not what Kubernetes sends. Check the server's "
+            "address, and any proxy or login page before it."
+        )
+
+    def _failure(self, path: str, response: httpx.Response) -> SourceError:
+        status = response.status_code
+        try:
+            said = msgspec.json.decode(response.content, type=_Status).message[:400]
+        except (ValueError, RecursionError):
+            said = ""
+        message = f"{self.place} answered {path} with {status} ({said or response.reason_phrase})."
+        if status in (httpx.codes.FORBIDDEN, httpx.codes.NOT_FOUND):
+            return Refused(message)
+        if status == httpx.codes.GONE:
+            return _Expired(message)
+        if status == httpx.codes.UNAUTHORIZED:
+            return SourceError(f"{message} The credential is wrong or has expired: log in again.")
+        return SourceError(f"{message} Try again, or ask who runs the cluster.")
+
+
+class _NamedContext(ssl.SSLContext):
+    """Checks the certificate against tls-server-name. httpx's own way is lost behind a proxy."""
+
+    server_name = ""
+
+    def wrap_socket(self, *arguments: Any, **options: Any) -> ssl.SSLSocket:
+        if self.server_name:
+            options["server_hostname"] = self.server_name
+        return super().wrap_socket(*arguments, **options)
+
+
+def _tls(server: Server, credential: Credential) -> ssl.SSLContext:
+    context = _NamedContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.server_name = server.tls_server_name
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # Go trusts an intermediate CA too.
+    authority = pem(
+        server.certificate_authority_data, server.certificate_authority, "certificate-authority"
+    )
+    if server.insecure_skip_tls_verify:
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
+    elif authority:
+        context.load_verify_locations(cadata=authority.decode("ascii", "ignore"))
+    else:
+        context.load_default_certs()
+    if credential.certificate:
+        # ssl loads a key only from a file. This one is private, and gone at once.
+        with tempfile.TemporaryDirectory() as folder:
+            file = Path(folder, "client.pem")
+            file.write_bytes(credential.certificate + b"\n" + credential.key)
+            context.load_cert_chain(file, password=lambda: b"")
+    return context
+
+
+def _proxy_from_environment(url: str) -> str | None:
+    """As Go chooses it: never for loopback, and NO_PROXY may hold address ranges."""
+    parts, proxies = urlsplit(url), getproxies()
+    host = parts.hostname or ""
+    if parts.scheme not in proxies or host == "localhost" or proxy_bypass(parts.netloc):
+        return None
+    for exempt in ("127.0.0.0/8", "::1", *proxies.get("no", "").split(",")):
+        try:
+            if ipaddress.ip_address(host) in ipaddress.ip_network(exempt.strip(), strict=False):
+                return None
+        except ValueError:
+            continue
+    proxy = proxies[parts.scheme]
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def _wait_seconds(response: httpx.Response) -> float | None:
+    """How long to wait before asking again; None if that would not help."""
+    asked = response.headers.get("Retry-After", "")
+    overloaded = response.status_code == httpx.codes.TOO_MANY_REQUESTS
+    if not (overloaded or (response.is_server_error and asked)):
+        return None
+    return min(float(asked), MAX_WAIT_SECONDS) if asked.isdecimal() else 1

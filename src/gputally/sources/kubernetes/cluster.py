@@ -1,0 +1,238 @@
+"""One cluster's objects, joined into runs and a snapshot. Pure."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from functools import cached_property
+
+from msgspec.structs import replace
+
+from gputally.model.fleet import Pool, Snapshot
+from gputally.model.remarks import Remarks
+from gputally.model.runs import Grant, Run
+from gputally.sources.kubernetes import labels
+from gputally.sources.kubernetes.grants import UNKNOWN, ByContainer, PodReader, may_want_gpus
+from gputally.sources.kubernetes.inventory import SOURCE, Inventory
+from gputally.sources.kubernetes.nodes import Tenancy, node_of
+from gputally.sources.kubernetes.objects import Node, Pod
+from gputally.sources.kubernetes.offers import Offer
+from gputally.sources.kubernetes.owners import Lineage, Owners
+from gputally.sources.kubernetes.runs import reserved, runs_of
+from gputally.sources.kubernetes.settings import KubernetesSettings
+from gputally.sources.kubernetes.sharing import fractions
+from gputally.sources.kubernetes.sharing.claims import Claims
+from gputally.sources.kubernetes.sharing.plugins import NVIDIA
+from gputally.sources.kubernetes.waiting import Candidates, queued_pods
+
+
+class Cluster:
+    def __init__(
+        self, inventory: Inventory, settings: KubernetesSettings, remarks: Remarks
+    ) -> None:
+        self.inventory = inventory
+        self.owners = Owners(inventory, settings.owner_keys)
+        self._settings = settings
+        self._remarks = remarks
+        self._pods = inventory.pods or []
+        self._claims = Claims(inventory)
+        self._reservations = [
+            pod
+            for pod in self._pods
+            if pod.holds and fractions.is_reservation(pod.metadata, settings)
+        ]
+        self._reserved_uuids = fractions.reserved_uuids(self._reservations)
+        devices = self._claims.offered()
+        self._offers = {
+            node.metadata.name: Offer(
+                self._with_machine_set(node), settings, devices.get(node.metadata.name, ())
+            )
+            for node in inventory.nodes or ()
+        }
+        self.gpu_nodes = [offer for offer in self._offers.values() if offer.stocks]
+        for node in inventory.past_nodes or ():
+            self._offers.setdefault(node.metadata.name, Offer(node, settings))
+        self._candidates = Candidates(self.gpu_nodes, settings)
+        for message in inventory.problems:
+            remarks.problem(SOURCE, message)
+        for message in inventory.notes:
+            remarks.note(message)
+
+    def snapshot(self) -> Snapshot:
+        inventory = self.inventory
+        runs = self.runs(lambda pod: not pod.finished)
+        complete = not (inventory.pods is None or inventory.only_namespaces or inventory.cut_short)
+        tenancies = self._tenancies(runs) if complete else {}
+        for offer in self._offers.values():
+            for fault in offer.faults:
+                self._problem(f"Node {offer.name}", fault)
+        if inventory.nodes is None:
+            self._remarks.note("The nodes are not known, so neither is what is free.")
+        nodes = [
+            node_of(
+                offer,
+                tenancies[offer.name] if complete else None,
+                self._claims.allocated if inventory.claims is not None else None,
+            )
+            for offer in self.gpu_nodes
+        ]
+        return Snapshot(
+            system=SOURCE,
+            cluster=inventory.cluster,
+            taken_at=inventory.taken_at,
+            nodes=nodes,
+            pools=[Pool(name=name) for name in sorted({each.group for each in self.gpu_nodes})],
+            runs=None if inventory.pods is None else runs,
+        )
+
+    def runs(self, wanted: Callable[[Pod], bool]) -> list[Run]:
+        """Of pods with GPUs, and of jobs that wait for some in Kueue."""
+        runs = []
+        for pod in self._pods:
+            if wanted(pod) and self.is_tenant(pod):
+                runs += self._runs_of(pod, self.owners.lineage(pod.metadata))
+        for queued in self.inventory.queued or ():
+            for pod, copies in queued_pods(queued):
+                if wanted(pod) and may_want_gpus(pod, self._settings):
+                    lineage = self.owners.lineage(pod.metadata, "Workload")
+                    runs += (replace(run, copies=copies) for run in self._runs_of(pod, lineage))
+        return runs
+
+    def find(self, namespace: str, kind: str | None, name: str) -> list[Run]:
+        """A workload without any GPU is found too, so that it can be told from a mistyped one."""
+
+        def wanted(pod: Pod) -> bool:
+            if (pod.metadata.namespace or "default") != namespace:
+                return False
+            if kind is None:
+                return pod.metadata.name == name
+            return self.owners.lineage(pod.metadata).includes(kind, name)
+
+        return self.runs(wanted) or [
+            run
+            for pod in filter(wanted, self._pods)
+            for run in self._as_runs(
+                pod,
+                {container.name: [] for container in pod.spec.containers},
+                self.owners.lineage(pod.metadata),
+                (),
+            )
+        ]
+
+    def is_tenant(self, pod: Pod) -> bool:
+        """Whether it may want GPUs for itself. KAI's own pods only stand in for others."""
+        return (
+            may_want_gpus(pod, self._settings)
+            and not fractions.is_reservation(pod.metadata, self._settings)
+            and pod.metadata.namespace not in self._settings.placeholder_namespaces
+        )
+
+    def _runs_of(self, pod: Pod, lineage: Lineage) -> list[Run]:
+        if name := pod.spec.node_name:
+            offers = [self._offers.get(name) or self._unlisted(name)]
+        else:
+            offers = self._candidates.of(pod.spec)
+        grants = self._grants(pod, offers or [self._candidates.imagined(pod.spec)])
+        if grants and lineage.fault:
+            self._problem(f"Pod {pod.id}", lineage.fault)
+        pools = tuple(sorted({offer.group for offer in offers if offer.listed}))
+        return self._as_runs(pod, grants, lineage, pools)
+
+    def _as_runs(
+        self, pod: Pod, grants: ByContainer, lineage: Lineage, pools: tuple[str, ...]
+    ) -> list[Run]:
+        return runs_of(
+            pod,
+            grants,
+            lineage,
+            person=self.owners.person(lineage),
+            pools=pools,
+            cluster=self.inventory.cluster,
+            now=self.inventory.taken_at,
+        )
+
+    def _grants(self, pod: Pod, offers: list[Offer]) -> ByContainer:
+        readers = [PodReader(pod, each, self._settings, self._reserved_uuids) for each in offers]
+        readings = [reader.grants() for reader in readers]
+        grants = readings[0] if len(readings) == 1 else _largest(readings)
+        faults = readers[0].faults
+        if pod.spec.resource_claims or pod.status.extended_resource_claim_status:
+            try:
+                for container, grant in self._claims.grants(pod):
+                    grants.setdefault(container, []).append(grant)
+            except ValueError as error:
+                faults.append(str(error))
+                grants.setdefault(pod.spec.containers[0].name, []).append(UNKNOWN)
+            if self.inventory.claims is None:
+                self._remarks.note(
+                    "Some pods have ResourceClaims, which could not be read, so any GPUs that "
+                    "they hold through them are missing."
+                )
+        for fault in faults:
+            self._problem(f"Pod {pod.id}", fault)
+        return grants
+
+    def _unlisted(self, name: str) -> Offer:
+        self._remarks.note(
+            "Some pods are on nodes whose labels are not known. Their nvidia.com/gpu may be a "
+            "card, a MIG instance or a time slice, so it is given in units and not in cards."
+        )
+        return self._offers.setdefault(name, Offer.unlisted(name, self._settings))
+
+    def _tenancies(self, runs: Iterable[Run]) -> dict[str, Tenancy]:
+        tenancies: defaultdict[str, Tenancy] = defaultdict(Tenancy)
+        for run in runs:
+            for node in run.nodes:
+                tenancies[node].grants += run.grants
+        for pod in self._reservations:
+            groups = fractions.groups_of(pod.metadata)
+            if may_want_gpus(pod, self._settings):
+                card = Grant(gpus=0, cards=0, resource=NVIDIA, device=next(iter(groups), pod.id))
+                tenancies[pod.spec.node_name].grants.append(card)
+        gpu_nodes = {offer.name for offer in self.gpu_nodes}
+        for pod in self._pods:
+            if pod.spec.node_name in gpu_nodes and not pod.finished:
+                tenancy = tenancies[pod.spec.node_name]
+                try:
+                    tenancy.cpus += reserved(pod.spec, "cpu")
+                    tenancy.mem_bytes += reserved(pod.spec, "memory")
+                except ValueError as error:
+                    self._problem(f"Pod {pod.id}", f"its CPUs or memory are unreadable: {error}")
+        return tenancies
+
+    def _with_machine_set(self, node: Node) -> Node:
+        """OpenShift keeps a node's group on its Machine."""
+        machine = node.metadata.annotations.get(labels.OPENSHIFT_MACHINE)
+        if machine and (machine_set := self._machine_sets.get(machine)):
+            own = node.metadata.labels | {labels.OPENSHIFT_SET: machine_set}
+            return replace(node, metadata=replace(node.metadata, labels=own))
+        return node
+
+    @cached_property
+    def _machine_sets(self) -> dict[str, str | None]:
+        machines = (each.metadata for each in self.inventory.owners or ())
+        return {
+            f"{each.namespace}/{each.name}": each.labels[labels.OPENSHIFT_SET]
+            for each in machines
+            if labels.OPENSHIFT_SET in each.labels
+        }
+
+    def _problem(self, what: str, fault: str) -> None:
+        where = f" in {self.inventory.cluster}" if self.inventory.cluster else ""
+        self._remarks.problem(SOURCE, f"{what}{where}: {fault}.")
+
+
+def _largest(readings: list[ByContainer]) -> ByContainer:
+    """A waiting pod counts as the most that it could take, and has a model only if it is sure."""
+
+    def flat(reading: ByContainer) -> list[Grant]:
+        return [grant for grants in reading.values() for grant in grants]
+
+    largest = max(readings, key=lambda each: sum(grant.cards or 0 for grant in flat(each)))
+    if len({tuple(grant.model for grant in flat(each)) for each in readings}) == 1:
+        return largest
+    return {
+        name: [
+            replace(grant, model=None, mem_gib=grant.mem_gib if grant.devices else None)
+            for grant in grants
+        ]
+        for name, grants in largest.items()
+    }

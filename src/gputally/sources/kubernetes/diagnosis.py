@@ -1,0 +1,141 @@
+"""Kubernetes' lines of `doctor` that the API server can answer."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from msgspec import Struct, field
+
+from gputally.model.checks import Check, Status
+from gputally.model.errors import SourceError
+from gputally.model.hostlist import fold_hosts
+from gputally.model.remarks import Remarks
+from gputally.model.units import counted
+from gputally.sources.kubernetes.access.api import Api, Refused
+from gputally.sources.kubernetes.cluster import Cluster
+from gputally.sources.kubernetes.fetch import DRA, KUEUE, Fetch, list_path, served_versions
+from gputally.sources.kubernetes.monitors import OPERATOR, monitor_checks
+from gputally.sources.kubernetes.objects import Pod, condition
+from gputally.sources.kubernetes.settings import KubernetesSettings
+
+EXPORTERS = ("dcgm-exporter", "gpu-exporter", "metrics-exporter", "vgpu-monitor", "gpu-monitor")
+_NEEDED = ("pods", "nodes")
+
+
+class _Version(Struct, rename="camel"):
+    git_version: str = "version unknown"
+
+
+class _Anything(Struct):
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+
+def diagnose(api: Api, settings: KubernetesSettings) -> list[Check]:
+    version = api.get("/version", _Version).git_version
+    versions = served_versions(api)
+    checks = [
+        Check("kubernetes-api", Status.OK, f"{api.place} answers ({version})."),
+        _rights(api, settings, versions),
+    ]
+    try:
+        inventory = Fetch(api, settings).inventory(finished=False)
+    except SourceError:
+        return checks  # The line on rights has said why.
+    if inventory.nodes is None or inventory.pods is None or inventory.only_namespaces:
+        detail = f"Finding the exporter in {api.access.name} needs all nodes and pods."
+        return [*checks, Check("kubernetes-exporter", Status.SKIPPED, detail)]
+    cluster = Cluster(inventory, settings, Remarks())
+    exporters = [pod for pod in inventory.pods if is_exporter(pod)]
+    checks += _nodes_and_exporters(api.access.name, cluster, exporters)
+    if exporters:
+        checks += monitor_checks(api, versions.get(OPERATOR), exporters, inventory.namespaces)
+    return checks
+
+
+def is_exporter(pod: Pod) -> bool:
+    names = [pod.metadata.name, *(container.name for container in pod.spec.containers)]
+    return any(word in name for name in names for word in EXPORTERS)
+
+
+def _rights(api: Api, settings: KubernetesSettings, versions: Mapping[str, str]) -> Check:
+    """Each list is tried for one item: unlike an access review, that sees every authorizer."""
+    wanted = {
+        "v1": ("pods", "nodes", "namespaces"),
+        "apps/v1": ("replicasets", "deployments", "statefulsets", "daemonsets"),
+        "batch/v1": ("jobs", "cronjobs"),
+        versions.get(DRA, ""): ("resourceclaims", "resourceslices") if DRA in versions else (),
+        versions.get(KUEUE, ""): ("workloads",) if KUEUE in versions else (),
+    }
+    refused = []
+    for version, plurals in wanted.items():
+        for plural in plurals:
+            scoped = settings.namespaces and plural not in ("nodes", "namespaces", "resourceslices")
+            try:
+                for namespace in settings.namespaces if scoped else (None,):
+                    api.get(list_path(version, plural, namespace), _Anything, {"limit": "1"})
+            except Refused:
+                refused.append(".".join(filter(None, (plural, version.rpartition("/")[0]))))
+    name = api.access.name
+    if not refused:
+        return Check("kubernetes-rights", Status.OK, f"All that is read in {name} may be listed.")
+    essential = any(each in _NEEDED for each in refused)
+    return Check(
+        "kubernetes-rights",
+        Status.FAILED if essential else Status.WARNING,
+        f"In {name} you may not list {', '.join(refused)} across the cluster. "
+        + ("Reports show only part of it." if essential else "Reports say what that costs."),
+        "Have an administrator run `kubectl create clusterrole gputally --verb=list "
+        f"--resource={','.join(refused)}` and bind it to you with `kubectl create "
+        "clusterrolebinding`.",
+    )
+
+
+def _nodes_and_exporters(name: str, cluster: Cluster, exporters: list[Pod]) -> Iterator[Check]:
+    nodes = cluster.gpu_nodes
+    if not nodes:
+        remedy = (
+            "Install the GPU Operator or a device plugin, then look at `kubectl describe node`."
+        )
+        yield Check("kubernetes-nodes", Status.WARNING, f"No node of {name} offers a GPU.", remedy)
+        return
+    if unnamed := [offer.name for offer in nodes if not all(each.model for each in offer.stocks)]:
+        yield Check(
+            "kubernetes-nodes",
+            Status.WARNING,
+            f"No label gives the GPU model of {_few(unnamed)}, nor tells whether cards are shared.",
+            "Run NVIDIA's GPU Feature Discovery or AMD's node labeller there.",
+        )
+    else:
+        yield Check("kubernetes-nodes", Status.OK, f"{name} has {counted(len(nodes), 'GPU node')}.")
+    if not exporters:
+        yield Check(
+            "kubernetes-exporter",
+            Status.WARNING,
+            f"No pod in {name} is named like a GPU exporter.",
+            "Install dcgm-exporter, alone or with the GPU Operator. On CCE, enable it in the "
+            "NVIDIA GPU add-on. Ignore this if your exporter runs outside Kubernetes.",
+        )
+        return
+    served = {pod.spec.node_name for pod in exporters if _is_ready(pod)}
+    if missing := [offer.name for offer in nodes if offer.name not in served]:
+        sick = [pod for pod in exporters if pod.spec.node_name in missing]
+        remedy = (
+            f"See why with `kubectl -n {sick[0].metadata.namespace} describe pod "
+            f"{sick[0].metadata.name}`."
+            if sick
+            else "Let its DaemonSet tolerate the nodes' taints, such as nvidia.com/gpu. Under the "
+            "GPU Operator, label them nvidia.com/gpu.deploy.dcgm-exporter=true."
+        )
+        detail = f"No exporter pod is ready on {_few(missing)}."
+        yield Check("kubernetes-exporter", Status.FAILED, detail, remedy)
+    else:
+        detail = f"An exporter pod is ready on every GPU node of {name}."
+        yield Check("kubernetes-exporter", Status.OK, detail)
+
+
+def _is_ready(pod: Pod) -> bool:
+    ready = condition(pod.status.conditions, "Ready")
+    return pod.status.phase == "Running" and (ready is None or ready.status == "True")
+
+
+def _few(names: list[str]) -> str:
+    return fold_hosts(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")

@@ -1,0 +1,256 @@
+"""Fills an Inventory from a live cluster: one list per kind of object, never a request per pod."""
+
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+from urllib.parse import quote
+
+from msgspec import Struct, field
+
+from gputally.model.errors import SourceError
+from gputally.sources.kubernetes.access.api import Api, Refused
+from gputally.sources.kubernetes.grants import may_want_gpus
+from gputally.sources.kubernetes.inventory import TYPES, Inventory, parse_page
+from gputally.sources.kubernetes.labels import OPENSHIFT_MACHINE
+from gputally.sources.kubernetes.objects import Metadata, Object, Pod, controller
+from gputally.sources.kubernetes.owners import MAX_DEPTH
+from gputally.sources.kubernetes.settings import KubernetesSettings
+from gputally.sources.kubernetes.sharing import fractions
+
+DRA = "resource.k8s.io"
+KUEUE = "kueue.x-k8s.io"
+_UNFINISHED = {"fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"}
+_PLURALS = {
+    "apps/v1": ("ReplicaSet", "Deployment", "StatefulSet", "DaemonSet"),
+    "batch/v1": ("Job", "CronJob"),
+}
+
+
+class _Version(Struct, rename="camel"):
+    group_version: str = ""
+
+
+class _Group(Struct, rename="camel"):
+    name: str
+    preferred_version: _Version = field(default_factory=_Version)
+
+
+class _Groups(Struct):
+    groups: list[_Group]
+
+
+class _Resource(Struct):
+    name: str
+    kind: str
+    namespaced: bool = True
+
+
+class _Resources(Struct):
+    resources: list[_Resource]
+
+
+def list_path(version: str, plural: str, namespace: str | None = None) -> str:
+    """Every part is quoted: an owner's apiVersion is whatever a pod's author wrote."""
+    return "/".join(
+        [_root(version), *(("namespaces", _segment(namespace)) if namespace else ()), plural]
+    )
+
+
+def _root(version: str) -> str:
+    parts = [_segment(part) for part in version.split("/", 1)]
+    return "/".join(["/apis" if len(parts) > 1 else "/api", *parts])
+
+
+def _segment(text: str) -> str:
+    return quote(text, safe="") if text.strip(".") else "-"
+
+
+def served_versions(api: Api) -> dict[str, str]:
+    """By API group. Asking here needs no right, and tells a missing CRD from a refused one."""
+    try:
+        groups = api.get("/apis", _Groups).groups
+    except Refused:
+        return {}
+    return {group.name: group.preferred_version.group_version for group in groups}
+
+
+class Fetch:
+    """One reading of one cluster."""
+
+    def __init__(self, api: Api, settings: KubernetesSettings) -> None:
+        self._api = api
+        self._settings = settings
+        self._inventory = Inventory(cluster=api.access.name, taken_at=time.time())
+        self._refused: defaultdict[str, list[str]] = defaultdict(list)  # By what is lost.
+
+    def inventory(self, *, finished: bool, namespace: str | None = None) -> Inventory:
+        inventory, api = self._inventory, self._api
+        inventory.only_namespaces = (namespace,) if namespace else self._settings.namespaces
+        versions = served_versions(api)
+        with ThreadPoolExecutor(1) as beside:
+            nodes = beside.submit(self._nodes)
+            refusal = self._pods({} if finished else _UNFINISHED)
+            inventory.nodes = nodes.result()
+        if refusal and inventory.nodes is None:
+            raise refusal
+        if refusal:
+            inventory.problems.append(str(refusal))
+        inventory.namespaces = self._optional(
+            "namespaces", "v1", "namespaces", "no owner is read from a namespace", scoped=False
+        )
+        if version := versions.get(DRA):
+            loss = "GPUs that go through DRA are missing"
+            inventory.claims = self._optional("claims", version, "resourceclaims", loss)
+            inventory.slices = self._optional("slices", version, "resourceslices", loss, False)
+        if version := versions.get(KUEUE):
+            loss = "jobs that wait in Kueue are missing"
+            inventory.queued = self._optional("queued", version, "workloads", loss)
+        inventory.owners = self._owners() + self._machines()
+        self._reservations()
+        self._explain(asked_for_one=namespace is not None)
+        return inventory
+
+    def _list(
+        self,
+        kind: str,
+        version: str,
+        plural: str,
+        namespaces: tuple[str, ...] = (),
+        selectors: Mapping[str, str] | None = None,
+    ) -> list[Any]:
+        item_type, problems = TYPES[kind], self._inventory.problems
+        return [
+            item
+            for namespace in namespaces or (None,)
+            for page in self._api.list(
+                list_path(version, plural, namespace),
+                lambda text: parse_page(text, item_type, problems),
+                selectors=selectors,
+                metadata_only=item_type is Object,
+            )
+            for item in page
+        ]
+
+    def _optional(
+        self, kind: str, version: str, plural: str, loss: str, scoped: bool = True
+    ) -> list[Any] | None:
+        try:
+            return self._list(
+                kind, version, plural, self._inventory.only_namespaces if scoped else ()
+            )
+        except Refused:
+            self._refused[loss].append(plural)
+        except SourceError as error:
+            self._inventory.problems.append(f"{error} Without {plural}, {loss}.")
+        return None
+
+    def _nodes(self) -> list[Any] | None:
+        try:
+            return self._list("nodes", "v1", "nodes")
+        except Refused:
+            return None
+
+    def _pods(self, selectors: Mapping[str, str]) -> SourceError | None:
+        """Falls back to the context's namespace. Returns the refusal if no pods can be listed."""
+        inventory, name = self._inventory, self._api.access.name
+        if not inventory.only_namespaces:
+            with suppress(Refused):
+                inventory.pods = self._list("pods", "v1", "pods", (), selectors)
+                return None
+        allowed, refusals = [], []
+        for namespace in inventory.only_namespaces or (self._api.access.namespace,):
+            try:
+                pods = self._list("pods", "v1", "pods", (namespace,), selectors)
+                inventory.pods = (inventory.pods or []) + pods
+                allowed.append(namespace)
+            except Refused as error:
+                refusals.append(str(error))
+        if not allowed:
+            return SourceError(
+                f"{refusals[0]} Ask for the right to list pods, or name a namespace that you may "
+                "read in kubernetes.namespaces (GPUTALLY_KUBERNETES_NAMESPACES)."
+            )
+        if not inventory.only_namespaces:
+            refusals.append(
+                f"In {name} you may not list the pods of all namespaces, so only the namespace "
+                f"{allowed[0]} is shown. Ask for that right, or name your namespaces in "
+                "kubernetes.namespaces (GPUTALLY_KUBERNETES_NAMESPACES)."
+            )
+        inventory.problems += refusals
+        inventory.only_namespaces = tuple(allowed)
+        return None
+
+    def _owners(self) -> list[Object]:
+        """Level by level, each kind that owns a GPU pod is listed once, as metadata alone."""
+        inventory = self._inventory
+        pods = inventory.pods or []
+        known: dict[str, Object] = {pod.metadata.uid: pod for pod in pods}
+        level = [pod.metadata for pod in pods if may_want_gpus(pod, self._settings)]
+        level += (each.metadata for each in inventory.queued or ())
+        listed = {("v1", "Pod")}
+        owners: dict[str, Object] = {}
+        for _ in range(MAX_DEPTH):
+            references = [reference for each in level if (reference := controller(each))]
+            for version, kind in sorted({(r.api_version, r.kind) for r in references} - listed):
+                listed.add((version, kind))
+                known.update((each.metadata.uid, each) for each in self._of_kind(version, kind))
+            found = {
+                r.uid: known[r.uid] for r in references if r.uid in known and r.uid not in owners
+            }
+            owners |= found
+            level = [each.metadata for each in found.values()]
+        return [each for each in owners.values() if not isinstance(each, Pod)]
+
+    def _of_kind(self, version: str, kind: str) -> list[Object]:
+        resources = [_Resource(f"{each.lower()}s", each) for each in _PLURALS.get(version, ())]
+        if not resources:
+            with suppress(SourceError):  # Its CRD is gone, so the owner is too.
+                resources = self._api.get(_root(version), _Resources).resources
+        loss = "workloads are found from their pods' labels"
+        for resource in resources:
+            # A pod's author chooses its owner's kind, and must not make us ask for secrets.
+            if resource.kind == kind and "/" not in resource.name and resource.name != "secrets":
+                return (
+                    self._optional("owners", version, resource.name, loss, resource.namespaced)
+                    or []
+                )
+        return []
+
+    def _machines(self) -> list[Object]:
+        nodes = self._inventory.nodes or ()
+        if not any(OPENSHIFT_MACHINE in node.metadata.annotations for node in nodes):
+            return []
+        version, loss = "machine.openshift.io/v1beta1", "nodes are not grouped by machine set"
+        return self._optional("owners", version, "machines", loss, scoped=False) or []
+
+    def _reservations(self) -> None:
+        """The card under a fraction is named only by a pod in another namespace."""
+        inventory = self._inventory
+        pods = inventory.pods or []
+        if inventory.only_namespaces and any(fractions.groups_of(pod.metadata) for pod in pods):
+            for namespace in set(self._settings.reservation_namespaces) - {
+                *inventory.only_namespaces
+            }:
+                with suppress(Refused):
+                    pods += self._list("pods", "v1", "pods", (namespace,), _UNFINISHED)
+
+    def _explain(self, *, asked_for_one: bool) -> None:
+        inventory, name = self._inventory, self._api.access.name
+        if inventory.nodes is None:
+            self._refused["capacity and node groups are not known"].append("nodes")
+        if self._refused:
+            losses = (f"{', '.join(kinds)}, so {loss}" for loss, kinds in self._refused.items())
+            inventory.notes.append(f"In {name} you may not list: {'; '.join(losses)}.")
+        if self._settings.namespaces and not asked_for_one:
+            inventory.notes.append(
+                f"Only these namespaces of {name} are read: {', '.join(inventory.only_namespaces)}."
+            )
+            existing: list[Metadata] = [each.metadata for each in inventory.namespaces or ()]
+            inventory.problems += (
+                f"{name} has no namespace {missing}. Mend kubernetes.namespaces."
+                for missing in inventory.only_namespaces
+                if existing and all(each.name != missing for each in existing)
+            )

@@ -1,0 +1,222 @@
+"""What each node offers. A pod's request means nothing until its node is classified."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
+
+from gputally.model.catalogue import mig_profile
+from gputally.model.fleet import Stock
+from gputally.model.runs import Sharing
+from gputally.model.units import MIB_PER_GIB
+from gputally.sources.kubernetes import labels as known
+from gputally.sources.kubernetes.objects import Metadata, Node
+from gputally.sources.kubernetes.quantities import Quantity, parse_quantity
+from gputally.sources.kubernetes.settings import KubernetesSettings
+from gputally.sources.kubernetes.sharing import plugins, virtual
+from gputally.sources.kubernetes.sharing.claims import DRIVERS, Device
+from gputally.sources.kubernetes.sharing.plugins import NVIDIA
+
+_ROUNDING = 1e-6
+
+
+def whole_cards(cards: float) -> int:
+    return math.ceil(cards - _ROUNDING)
+
+
+class Offer:
+    """One node's stocks, with nothing allocated yet."""
+
+    def __init__(
+        self, node: Node, settings: KubernetesSettings, devices: Sequence[Device] = ()
+    ) -> None:
+        self.node = node
+        self.name = node.metadata.name
+        self.labels = node.metadata.labels
+        self.listed = True  # False: all that we have of the node is its name.
+        self.faults: list[str] = []
+        self.model = known.card_name(self.labels)
+        self.card_gib = known.card_gib(self.labels)
+        self.scheme: virtual.Scheme | None = None
+        self.virtual_cards: dict[str, virtual.Card] = {}
+        self.devices = devices
+        self._settings = settings
+        self._units: dict[str, Stock] = {}
+        self.capacity = self._amounts(node.status.capacity)
+        self.allocatable = self._amounts(node.status.allocatable)
+        self.capacity = self.allocatable | self.capacity
+        self.stocks = self._virtual_stocks() or self._plugin_stocks()
+        self.stocks += self._device_stocks()
+        self.stocks = self.stocks or self._stocks_without_plugin()
+        self.group_label = known.first_key(self.labels, (*settings.group_labels, *known.GROUP))
+        self.group = self.labels.get(self.group_label or "") or self._fallback_group()
+
+    @classmethod
+    def unlisted(cls, name: str, settings: KubernetesSettings) -> "Offer":
+        offer = cls(Node(Metadata(name)), settings)
+        offer.listed = False
+        return offer
+
+    def unit(self, resource: str) -> Stock:
+        """What one of `resource` is here, even if the node has stopped advertising it."""
+        if resource not in self._units:
+            if (cards := self._settings.resources.get(resource)) is not None:
+                stock = self._blank(resource)
+                stock.cards_each, stock.mem_gib = cards, self.card_gib and self.card_gib * cards
+                stock.sharing = Sharing.FRACTION if cards < 1 else Sharing.NONE
+            elif resource in virtual.RESOURCES or (self.scheme and resource == NVIDIA):
+                stock = self._blank(resource)
+            else:
+                stock = plugins.describe(resource, self.labels, self.capacity)
+            if not self.listed and resource in (NVIDIA, plugins.AMD):
+                stock.cards_each = None
+            self._units[resource] = stock
+        return self._units[resource]
+
+    def carrier(self, uuid: str | None = None) -> Stock:
+        """The stock of whole cards that a fraction is cut from."""
+        whole = [stock for stock in self.stocks if stock.cards_each == 1]
+        named = next((stock for stock in whole if uuid in stock.uuids), None)
+        return named or next(iter(whole), None) or self._blank(NVIDIA)
+
+    def gib_of(self, uuid: str | None) -> float | None:
+        card = self.virtual_cards.get(uuid or "")
+        return card.devmem / MIB_PER_GIB if card and card.devmem else self.carrier().mem_gib
+
+    @property
+    def cards(self) -> float | None:
+        if self.devices and all(device.card_uuid for device in self.devices):
+            return len({device.card_uuid for device in self.devices})
+        shares = [stock.cards_each and stock.total * stock.cards_each for stock in self.stocks]
+        if any(mig_profile(stock.model) and stock.resource != NVIDIA for stock in self.stocks):
+            labelled = known.count(self.labels, *known.CARD_COUNT)
+            total = _total(shares)
+            return labelled or (total and whole_cards(total))
+        return _total(plugins.cards_behind(stock, self.labels) for stock in self.stocks)
+
+    @property
+    def gpu_mem_gib(self) -> float | None:
+        if self.card_gib and any(mig_profile(stock.model) for stock in self.stocks):
+            return (cards := self.cards) and cards * self.card_gib
+        return _total(stock.mem_gib and stock.total * stock.mem_gib for stock in self.stocks)
+
+    def _blank(self, resource: str) -> Stock:
+        return Stock(
+            model=self.model, total=0, allocated=None, mem_gib=self.card_gib, resource=resource
+        )
+
+    def _amounts(self, listed: dict[str, Quantity]) -> dict[str, float]:
+        amounts = {}
+        for resource, quantity in listed.items():
+            try:
+                name = self._settings.renamed_resources.get(resource, resource)
+                amounts[name] = parse_quantity(quantity)
+            except ValueError as error:
+                self.faults.append(f"its {resource} is left out: {error}")
+        return amounts
+
+    def _counted(self, resource: str, per_card: float = 1) -> Stock:
+        total = self.capacity[resource]
+        healthy = self.allocatable.get(resource, 0) if self.allocatable else total
+        return replace(
+            self.unit(resource),
+            total=round(total / per_card),
+            withdrawn=max(0, round((total - healthy) / per_card)),
+        )
+
+    def _plugin_stocks(self) -> list[Stock]:
+        stocks = [
+            self._counted(resource)
+            for resource, amount in self.capacity.items()
+            if amount and self._settings.resources.get(resource, plugins.is_counted(resource))
+        ]
+        if not stocks and self.capacity.get(virtual.OLD_VOLCANO_NUMBER):
+            stocks = [self._counted(virtual.OLD_VOLCANO_NUMBER)]
+        if not stocks and self.capacity.get(virtual.XGPU_CORES):
+            stocks = [replace(self._counted(virtual.XGPU_CORES, 100), resource=NVIDIA)]
+        # Where memory is a resource, the node itself tells the size of a card.
+        mib = self.capacity.get(virtual.OLD_VOLCANO_MEMORY, 0)
+        mib = mib or self.capacity.get(virtual.XGPU_MEMORY, 0) * virtual.XGPU_UNIT_MIB
+        if mib and len(stocks) == 1 and stocks[0].total and NVIDIA + ".memory" not in self.labels:
+            self.card_gib = stocks[0].mem_gib = mib / MIB_PER_GIB / stocks[0].total
+            self._units.clear()
+        return stocks
+
+    def _virtual_stocks(self) -> list[Stock]:
+        annotations = self.node.metadata.annotations
+        schemes = [each for each in virtual.SCHEMES if each.node_annotation in annotations]
+        if not (schemes or self.capacity.get(virtual.VOLCANO.number)):
+            return []
+        scheme = self.scheme = next(iter(schemes), virtual.VOLCANO)
+        unit_mib = self._settings.volcano_memory_factor if scheme is virtual.VOLCANO else 1
+        try:
+            cards = virtual.parse_cards(
+                scheme, annotations.get(scheme.node_annotation, ""), unit_mib
+            )
+        except (ValueError, RecursionError) as error:
+            self.faults.append(f"its annotation {scheme.node_annotation} is malformed ({error})")
+            cards = []
+        self.virtual_cards = {card.id: card for card in cards}
+        if not cards:  # The resource counts slots, so only a label can give the cards.
+            total = known.count(self.labels, *known.CARD_COUNT) or 0
+            return [replace(self._blank(scheme.number), total=total)]
+        by_model = defaultdict(list)
+        for card in self.virtual_cards.values():
+            by_model[card.model].append(card)
+        stopped = bool(self.allocatable) and self.allocatable.get(scheme.number) == 0
+        return [
+            Stock(
+                model=(self.model if len(by_model) == 1 else None) or model,
+                total=len(alike),
+                allocated=None,
+                withdrawn=sum(stopped or not card.health for card in alike),
+                mem_gib=alike[0].devmem / MIB_PER_GIB or self.card_gib,
+                resource=scheme.number,
+                uuids=tuple(card.id for card in alike),
+            )
+            for model, alike in by_model.items()
+        ]
+
+    def _device_stocks(self) -> list[Stock]:
+        by_kind = defaultdict(list)
+        for device in self.devices:
+            # A device plugin beside the DRA driver advertises the same cards.
+            if not (self.stocks and device.resource in DRIVERS):
+                by_kind[device.resource, device.model].append(device)
+        return [
+            Stock(
+                model=model,
+                total=len(alike),
+                allocated=None,
+                withdrawn=sum(device.tainted for device in alike),
+                sharing=alike[0].sharing,
+                cards_each=alike[0].cards,
+                mem_gib=alike[0].mem_gib,
+                resource=resource,
+                uuids=tuple(device.id for device in alike),
+            )
+            for (resource, model), alike in by_kind.items()
+        ]
+
+    def _stocks_without_plugin(self) -> list[Stock]:
+        """Labelled cards that nothing advertises are unavailable, not a smaller fleet."""
+        devices = known.count(self.labels, *known.CARD_COUNT)
+        if self.labels.get(known.PRODUCT, "").endswith("-MIG-INVALID"):
+            self.faults.append(
+                "its MIG layout is invalid for the single strategy, so it offers none"
+            )
+        if not devices:
+            return []
+        total = devices * (known.count(self.labels, f"{NVIDIA}.replicas") or 1)
+        return [replace(self.unit(NVIDIA), total=total, withdrawn=total)]
+
+    def _fallback_group(self) -> str:
+        self.group_label = known.first_key(self.labels, known.INSTANCE_TYPE)
+        models = (stock.model for stock in self.stocks if stock.model)
+        return self.labels.get(self.group_label or "") or self.model or next(models, "ungrouped")
+
+
+def _total(numbers: Iterable[float | None]) -> float | None:
+    listed = list(numbers)
+    return None if None in listed else round(sum(number or 0 for number in listed), 6)

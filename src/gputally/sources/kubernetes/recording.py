@@ -1,0 +1,221 @@
+"""An inventory as replies for a recording.
+
+Only the fields in `objects` and the labels and annotations in `keys` are written, so environment
+values, commands and kubectl's copy of the manifest are never in one.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from gputally.model.pseudonyms import Pseudonyms
+from gputally.model.scheduler import Reply
+from gputally.sources.kubernetes import keys
+from gputally.sources.kubernetes.cluster import Cluster
+from gputally.sources.kubernetes.grants import may_want_gpus
+from gputally.sources.kubernetes.inventory import SOURCE, TYPES, Inventory
+from gputally.sources.kubernetes.labels import OPENSHIFT_SET, first
+from gputally.sources.kubernetes.objects import (
+    Metadata,
+    OwnerReference,
+    Pod,
+    PodSpec,
+    Queued,
+    ResourceClaim,
+)
+from gputally.sources.kubernetes.owners import QUEUE_LABELS, USER
+from gputally.sources.kubernetes.settings import KubernetesSettings
+
+
+def replies_of(
+    cluster: Cluster, settings: KubernetesSettings, pseudonyms: Pseudonyms | None
+) -> list[Reply]:
+    # A copy, since what follows changes it in place.
+    inventory = msgspec.json.decode(msgspec.json.encode(cluster.inventory), type=Inventory)
+    _drop_bystanders(inventory, cluster, settings)
+    if pseudonyms:
+        _Disguise(cluster, settings, pseudonyms).apply(inventory)
+    _keep_known_keys(inventory, settings)
+    _drop_driver_parameters(inventory)
+    only = ",".join(inventory.only_namespaces)
+    return [
+        Reply(
+            source=SOURCE,
+            kind=kind,
+            text=msgspec.json.encode({"items": items}).decode(),
+            origin=f"the recording of {inventory.cluster or 'Kubernetes'}",
+            cluster=inventory.cluster,
+            taken_at=inventory.taken_at,
+            details={"namespaces": only} if only else {},
+        )
+        for kind in TYPES
+        if (items := getattr(inventory, kind)) is not None
+    ]
+
+
+def _drop_bystanders(inventory: Inventory, cluster: Cluster, settings: KubernetesSettings) -> None:
+    """Other pods matter only for the CPUs and memory that they take on GPU nodes, or as owners."""
+    gpu_nodes = {offer.name for offer in cluster.gpu_nodes}
+    needed = {
+        metadata.uid
+        for pod in inventory.pods or ()
+        if may_want_gpus(pod, settings)
+        for metadata in cluster.owners.lineage(pod.metadata).read
+    }
+    inventory.pods = inventory.pods and [
+        pod
+        for pod in inventory.pods
+        if pod.metadata.uid in needed or (pod.holds and pod.spec.node_name in gpu_nodes)
+    ]
+    used = {pod.metadata.namespace for pod in inventory.pods or ()}
+    inventory.namespaces = inventory.namespaces and [
+        each for each in inventory.namespaces if each.metadata.name in used
+    ]
+
+
+def _specs(inventory: Inventory) -> Iterator[PodSpec]:
+    yield from (pod.spec for pod in inventory.pods or ())
+    for queued in inventory.queued or ():
+        yield from (pod_set.template.spec for pod_set in queued.spec.pod_sets)
+
+
+def _selected_keys(inventory: Inventory) -> set[str]:
+    """The node labels by which pods say where they may run."""
+    selected: set[str] = set()
+    for spec in _specs(inventory):
+        selected.update(spec.node_selector)
+        selected.update(each.key for term in spec.node_terms for each in term.match_expressions)
+    return selected
+
+
+def _keep_known_keys(inventory: Inventory, settings: KubernetesSettings) -> None:
+    wanted = {*keys.NODE_LABELS, *keys.NODE_ANNOTATIONS, *keys.SHARING, *keys.NAMING}
+    wanted.update(settings.owner_keys, settings.group_labels)
+    selected = _selected_keys(inventory)
+
+    def keep(metadata: Any, also: set[str]) -> None:
+        for part in (metadata.labels, metadata.annotations):
+            for key in [key for key in part if key not in wanted and key not in also]:
+                if not key.startswith(keys.PREFIXES):
+                    del part[key]
+
+    for kind in TYPES:
+        for each in getattr(inventory, kind) or ():
+            keep(each.metadata, selected if kind.endswith("nodes") else set())
+    for queued in inventory.queued or ():
+        for pod_set in queued.spec.pod_sets:
+            keep(pod_set.template.metadata, set())
+
+
+def _drop_driver_parameters(inventory: Inventory) -> None:
+    """They can be anything, and only `sharing` is read."""
+    for claim in inventory.claims or ():
+        for config in claim.status.allocation.devices.config if claim.status.allocation else ():
+            if config.opaque:
+                parameters = config.opaque.parameters
+                config.opaque.parameters = {
+                    key: parameters[key] for key in {"sharing"} & {*parameters}
+                }
+
+
+class _Disguise:
+    """Owners are resolved first, since the names from which they are found will not survive."""
+
+    def __init__(
+        self, cluster: Cluster, settings: KubernetesSettings, pseudonyms: Pseudonyms
+    ) -> None:
+        self._owners = cluster.owners
+        self._of = pseudonyms.of
+        self._own_namespaces = {*settings.reservation_namespaces, *settings.placeholder_namespaces}
+
+    def apply(self, inventory: Inventory) -> None:
+        for pod in inventory.pods or ():
+            self._pod(pod)
+        for queued in inventory.queued or ():
+            self._queued(queued)
+        for claim in inventory.claims or ():
+            self._claim(claim)
+        for spec in _specs(inventory):
+            self._spec(spec)
+        for each in inventory.slices or ():
+            each.metadata = Metadata(each.metadata.name, uid=each.metadata.uid)
+        inventory.owners = inventory.owners and [
+            each for each in inventory.owners if OPENSHIFT_SET in each.metadata.labels
+        ]
+        inventory.namespaces = None
+        inventory.only_namespaces = tuple(map(self._namespace, inventory.only_namespaces))
+
+    def _namespace(self, name: str) -> str:
+        return name if name in self._own_namespaces else self._of("namespace", name)
+
+    def _metadata(self, metadata: Metadata, kind: str) -> Metadata:
+        lineage = self._owners.lineage(metadata, kind)
+        labels, annotations = _unnamed(metadata.labels), _unnamed(metadata.annotations)
+        if queue := first(metadata.labels, QUEUE_LABELS):
+            labels[QUEUE_LABELS[0]] = self._of("queue", queue)
+        if person := self._owners.person(lineage):
+            annotations[USER] = self._of("user", person)
+        top_kind, top_name = lineage.steps[-1]
+        top = OwnerReference(
+            kind=top_kind,
+            name=self._of("pod" if top_kind == "Pod" else "job", top_name),
+            controller=True,
+        )
+        # A gated pod and Kueue's record of it must still be known for one.
+        gated = [
+            OwnerReference(kind="Pod") for each in metadata.owner_references if each.kind == "Pod"
+        ]
+        return replace(
+            metadata,
+            name=self._of("pod", metadata.name),
+            namespace=self._namespace(metadata.namespace),
+            labels=labels,
+            annotations=annotations,
+            owner_references=[top] * (len(lineage.steps) > 1) + gated[:1],
+        )
+
+    def _pod(self, pod: Pod) -> None:
+        pod.metadata = self._metadata(pod.metadata, "Pod")
+        for condition in pod.status.conditions:
+            condition.message = ""
+        for claim in pod.status.resource_claim_statuses:
+            claim.resource_claim_name = self._of("claim", claim.resource_claim_name)
+        if extended := pod.status.extended_resource_claim_status:
+            extended.resource_claim_name = self._of("claim", extended.resource_claim_name)
+
+    def _queued(self, queued: Queued) -> None:
+        queued.metadata = self._metadata(queued.metadata, "Workload")
+        queued.spec.queue_name = self._of("queue", queued.spec.queue_name)
+        for condition in queued.status.conditions:
+            condition.message = ""
+        for pod_set in queued.spec.pod_sets:
+            template = pod_set.template.metadata
+            person = template.annotations.get(USER) or template.labels.get(USER)
+            template.labels, template.annotations = map(
+                _unnamed, (template.labels, template.annotations)
+            )
+            if named := queued.metadata.annotations.get(USER) or (
+                person and self._of("user", person)
+            ):
+                template.annotations[USER] = named
+
+    def _claim(self, claim: ResourceClaim) -> None:
+        old = claim.metadata
+        claim.metadata = Metadata(
+            self._of("claim", old.name), self._namespace(old.namespace), old.uid
+        )
+        claim.status.reserved_for = [OwnerReference() for _ in claim.status.reserved_for]
+
+    def _spec(self, spec: PodSpec) -> None:
+        for claim in spec.resource_claims:
+            claim.resource_claim_name = self._of("claim", claim.resource_claim_name)
+
+
+def _unnamed(entries: dict[str, str]) -> dict[str, str]:
+    return {
+        key: value
+        for key, value in entries.items()
+        if key in keys.SHARING or key.startswith(keys.PREFIXES)
+    }

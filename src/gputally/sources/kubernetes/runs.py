@@ -1,0 +1,164 @@
+"""A pod's containers as runs: their state, their times and what they asked of the host."""
+
+from datetime import datetime
+
+from gputally.model.runs import Grant, Phase, Run
+from gputally.model.units import BYTES_PER_GIB
+from gputally.sources.kubernetes.grants import ByContainer, pod_peak
+from gputally.sources.kubernetes.labels import first
+from gputally.sources.kubernetes.objects import (
+    ContainerStatus,
+    Pod,
+    PodSpec,
+    Resources,
+    condition,
+)
+from gputally.sources.kubernetes.owners import QUEUE_LABELS, Lineage
+from gputally.sources.kubernetes.quantities import parse_quantity, quantity_or_none
+from gputally.sources.kubernetes.waiting import INACTIVE, KUEUE_GATE
+
+_NO_STATUS = ContainerStatus()
+_ORDINARY_WAITS = ("", "ContainerCreating", "PodInitializing")
+
+
+def reserved(spec: PodSpec, resource: str) -> float:
+    """A pod's CPUs or bytes, as the scheduler counts them. Raise ValueError if unreadable."""
+    if spec.resources and resource in spec.resources.requests:
+        own = parse_quantity(spec.resources.requests[resource])
+    else:
+        own, _ = pod_peak(spec, lambda each: parse_quantity(_asked(each.resources, resource) or 0))
+    return own + parse_quantity(spec.overhead.get(resource, 0))
+
+
+def _asked(resources: Resources, resource: str) -> str | float | None:
+    return resources.requests.get(resource, resources.limits.get(resource))
+
+
+def runs_of(
+    pod: Pod,
+    grants: ByContainer,
+    lineage: Lineage,
+    *,
+    person: str | None,
+    pools: tuple[str, ...],
+    cluster: str | None,
+    now: float,
+) -> list[Run]:
+    """One for each container that has an entry in `grants`."""
+    metadata, spec, status = pod.metadata, pod.spec, pod.status
+    namespace = metadata.namespace or "default"
+    kind, name = lineage.steps[-1]
+    phase = Phase.ENDED if pod.finished else Phase.HOLDING if spec.node_name else Phase.WAITING
+    started_at = _started_at(pod) if spec.node_name else None
+    ended_at = _ended_at(pod, started_at) if pod.finished else None
+    until = ended_at if pod.finished else now
+    limit = spec.active_deadline_seconds
+    statuses = {each.name: each for each in status.container_statuses}
+    statuses.update((each.name, each) for each in status.init_container_statuses)
+    reason, held_back = _why_waiting(pod) if phase is Phase.WAITING else (None, False)
+    runs = []
+    for position, container in enumerate(spec.containers + spec.init_containers):
+        if (own := grants.get(container.name)) is None:
+            continue
+        role = None
+        if position >= len(spec.containers):
+            role = "sidecar" if container.restart_policy == "Always" else "init"
+        own_status = statuses.get(container.name, _NO_STATUS)
+        memory = quantity_or_none(_asked(container.resources, "memory"))
+        runs.append(
+            Run(
+                system="kubernetes",
+                cluster=cluster,
+                scheduler=spec.scheduler_name or "default-scheduler",
+                id=pod.id,
+                raw_id=metadata.uid or pod.id,
+                container=container.name,
+                role=role,
+                workload=f"{namespace}/{kind}/{name}",
+                kind=kind,
+                name=name,
+                owner=person or namespace,
+                group=namespace,
+                pools=pools,
+                qos=spec.priority_class_name or None,
+                queue=first(metadata.labels, QUEUE_LABELS),
+                phase=phase,
+                state=_state(pod, own_status),
+                reason=reason,
+                held_back=held_back,
+                out_of_memory=_ran_out_of_memory(own_status),
+                restarts=own_status.restart_count,
+                submitted_at=_seconds(metadata.creation_timestamp),
+                started_at=started_at,
+                ended_at=ended_at,
+                elapsed_seconds=started_at and until and max(0.0, until - started_at),
+                limit_seconds=limit,
+                expires_at=started_at + limit if started_at and limit else None,
+                nodes=(spec.node_name,) if spec.node_name else (),
+                cpus=quantity_or_none(_asked(container.resources, "cpu")),
+                host_mem_gib=memory and memory / BYTES_PER_GIB,
+                gpus=_units(own),
+                grants=tuple(own),
+            )
+        )
+    return runs
+
+
+def _units(grants: list[Grant]) -> float | None:
+    total = 0.0
+    for grant in grants:
+        if grant.gpus is None:
+            return None
+        total += grant.gpus
+    return round(total, 9)
+
+
+def _seconds(instant: datetime | None) -> float | None:
+    return instant.timestamp() if instant else None
+
+
+def _started_at(pod: Pod) -> float | None:
+    """GPUs are held from the binding on, through the pulling of images."""
+    scheduled = condition(pod.status.conditions, "PodScheduled")
+    bound = scheduled.last_transition_time if scheduled and scheduled.status == "True" else None
+    known = [each.timestamp() for each in (bound, pod.status.start_time) if each]
+    return min(known) if known else _seconds(pod.metadata.creation_timestamp)
+
+
+def _ended_at(pod: Pod, started_at: float | None) -> float | None:
+    status = pod.status
+    ends = [
+        each.state.terminated.finished_at
+        for each in status.container_statuses + status.init_container_statuses
+        if each.state and each.state.terminated
+    ]
+    if not any(ends):  # An evicted pod's containers may have no end.
+        ends = [each.last_transition_time for each in status.conditions]
+    return max((end.timestamp() for end in ends if end), default=started_at)
+
+
+def _state(pod: Pod, container: ContainerStatus) -> str:
+    if pod.finished:
+        return pod.status.reason or pod.status.phase
+    if pod.metadata.deletion_timestamp:
+        return "Terminating"
+    waiting = container.state and container.state.waiting
+    return waiting.reason if waiting and waiting.reason not in _ORDINARY_WAITS else pod.status.phase
+
+
+def _ran_out_of_memory(container: ContainerStatus) -> bool:
+    for state in (container.state, container.last_state):
+        if state and state.terminated and state.terminated.reason == "OOMKilled":
+            return True
+    return False
+
+
+def _why_waiting(pod: Pod) -> tuple[str, bool]:
+    """The reason, and whether it is something other than hardware or quota."""
+    if gates := [gate.name for gate in pod.spec.scheduling_gates]:
+        return f"SchedulingGated: {', '.join(gates)}", KUEUE_GATE not in gates
+    scheduled = condition(pod.status.conditions, "PodScheduled")
+    if scheduled is None:
+        return f"{pod.spec.scheduler_name or 'default-scheduler'} has not looked at it", False
+    reason = ": ".join(filter(None, (scheduled.reason, scheduled.message)))
+    return reason, scheduled.reason == INACTIVE

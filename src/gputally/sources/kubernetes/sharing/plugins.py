@@ -1,0 +1,136 @@
+"""Resources that a device plugin counts: cards, MIG instances, time slices, MPS, AMD partitions.
+
+`nvidia.com/gpu: 1` can be any of the first four, so the node's labels decide.
+"""
+
+import re
+from collections.abc import Mapping
+from functools import cache
+
+from gputally.model.catalogue import find_model, mig_profile, mig_share
+from gputally.model.fleet import Stock
+from gputally.model.runs import Sharing
+from gputally.sources.kubernetes.labels import (
+    CARD_COUNT,
+    PRODUCT,
+    Labels,
+    card_gib,
+    card_name,
+    count,
+    labelled_gib,
+    nominal_gib,
+)
+
+NVIDIA = "nvidia.com/gpu"
+AMD = "amd.com/gpu"
+GKE_STRATEGY = "cloud.google.com/gke-gpu-sharing-strategy"
+GKE_CLIENTS = "cloud.google.com/gke-max-shared-clients-per-gpu"
+GKE_PARTITION = "cloud.google.com/gke-gpu-partition-size"
+AMD_PARTITION = "amd.com/compute-memory-partition"
+
+_NVIDIA = re.compile(r"nvidia\.com/(gpu|mig-(\dc\.)?[1-7]g\.\d+gb[-.a-z]*?)(\.shared)?")
+_AMD = re.compile(r"amd\.com/(gpu|[sdtqc]px_nps\d)")
+_AMD_PARTS = {"spx": 1, "dpx": 2, "tpx": 3, "qpx": 4, "cpx": 8}
+_AMD_CPX_PARTS = {"MI300A": 6, "MI308X": 4}  # CPX is one part per compute die.
+
+
+@cache
+def is_counted(resource: str) -> bool:
+    return bool(_NVIDIA.fullmatch(resource) or _AMD.fullmatch(resource))
+
+
+def describe(resource: str, labels: Labels, capacity: Mapping[str, float]) -> Stock:
+    """What one unit of `resource` is on a node with these labels. The counts are left at zero."""
+    if resource.startswith("amd.com/"):
+        return _amd(resource, labels)
+    base = resource.removesuffix(".shared")
+    stock = _nvidia_device(base, labels)
+    stock.resource = resource
+    replicas = _replicas(resource, labels, capacity)
+    if replicas != 1:
+        strategy = labels.get(GKE_STRATEGY) or labels.get(f"{base}.sharing-strategy")
+        stock.sharing = Sharing.MPS if strategy == "mps" else Sharing.TIME_SLICING
+        stock.model = stock.model and f"{stock.model}-SHARED"
+        stock.cards_each = replicas and stock.cards_each and stock.cards_each / replicas
+        stock.mem_gib = replicas and stock.mem_gib and stock.mem_gib / replicas
+    return stock
+
+
+def _nvidia_device(resource: str, labels: Labels) -> Stock:
+    name = card_name(labels)
+    if resource == NVIDIA:
+        single = mig_profile(labels.get(PRODUCT))
+        profile = single or mig_profile(labels.get(GKE_PARTITION))
+        labelled = labelled_gib(labels, resource) if single else None
+        suffix = profile.name if profile else ""
+    else:
+        suffix = resource.removeprefix("nvidia.com/mig-")
+        profile, labelled = mig_profile(suffix), labelled_gib(labels, resource)
+    if profile is None:
+        return Stock(model=name, total=0, allocated=None, mem_gib=card_gib(labels))
+    return Stock(
+        model=f"{name}-MIG-{suffix}" if name else suffix,
+        total=0,
+        allocated=None,
+        sharing=Sharing.MIG,
+        cards_each=mig_share(profile.name, name),
+        mem_gib=labelled or profile.mem_gb,
+    )
+
+
+def _replicas(resource: str, labels: Labels, capacity: Mapping[str, float]) -> int | None:
+    """How many units one device is advertised as; None if it is shared among an unknown number."""
+    base = resource.removesuffix(".shared")
+    renamed = resource != base
+    if not renamed and capacity.get(f"{base}.shared"):
+        return 1  # Only the devices under the other name are shared.
+    if labels.get(GKE_STRATEGY):
+        return count(labels, GKE_CLIENTS)
+    replicas = count(labels, f"{base}.replicas")
+    said_shared = (
+        renamed
+        or labels.get(f"{base}.product", "").endswith("-SHARED")
+        or labels.get(f"{base}.sharing-strategy", "none") != "none"
+    )
+    if replicas and not (renamed and replicas == 1):
+        return replicas
+    # Without the label, more units than devices still give it away.
+    devices = count(labels, *CARD_COUNT) if base == NVIDIA else count(labels, f"{base}.count")
+    units = capacity.get(resource, 0)
+    if devices and units > devices and units % devices == 0 and GKE_PARTITION not in labels:
+        return int(units // devices)
+    return None if said_shared else 1
+
+
+def _amd(resource: str, labels: Labels) -> Stock:
+    mode = labels.get(AMD_PARTITION, "") if resource == AMD else resource.removeprefix("amd.com/")
+    name, parts = card_name(labels), _AMD_PARTS.get(mode[:3], 1)
+    if mode.startswith("cpx"):
+        parts = next((n for model, n in _AMD_CPX_PARTS.items() if model in (name or "")), parts)
+    if parts == 1:
+        return Stock(
+            model=name, total=0, allocated=None, mem_gib=card_gib(labels), resource=resource
+        )
+    whole_gib = nominal_gib(name)  # The label may give a card's memory or a partition's.
+    return Stock(
+        model=f"{name or 'AMD'}-{mode.upper()}",
+        total=0,
+        allocated=None,
+        sharing=Sharing.MIG,
+        cards_each=1 / parts,
+        mem_gib=whole_gib and whole_gib / parts,
+        resource=resource,
+    )
+
+
+def cards_behind(stock: Stock, labels: Labels) -> float | None:
+    """Physical cards under a stock. Two 3g instances leave a seventh unused, yet fill a card."""
+    profile, share = mig_profile(stock.model), mig_share(stock.model)
+    if stock.cards_each is None or profile is None or share is None:
+        return stock.cards_each and stock.total * stock.cards_each
+    instances = stock.total * stock.cards_each / share
+    model, whole_gib = find_model(stock.model), card_gib(labels)
+    per_card = ((model and model.mig_slices) or 7) // profile.slices
+    if whole_gib:
+        per_card = min(per_card, round(whole_gib / max(profile.mem_gb, 1)))
+    return instances / max(per_card, 1)

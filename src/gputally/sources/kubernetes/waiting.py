@@ -1,0 +1,129 @@
+"""Demand without a node: where a waiting pod could run, and the jobs that Kueue holds back."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+import msgspec
+
+from gputally.sources.kubernetes.objects import (
+    Condition,
+    Metadata,
+    Node,
+    Pod,
+    PodSpec,
+    PodStatus,
+    Queued,
+    Requirement,
+    condition,
+)
+from gputally.sources.kubernetes.offers import Offer
+from gputally.sources.kubernetes.settings import KubernetesSettings
+from gputally.sources.kubernetes.sharing import virtual
+from gputally.sources.kubernetes.sharing.plugins import NVIDIA
+
+KUEUE_GATE = "kueue.x-k8s.io/admission"
+QUEUED = "Queued"
+INACTIVE = "Inactive"
+
+
+class Candidates:
+    """One node of each kind that a pod's selectors and resources allow."""
+
+    def __init__(self, offers: Iterable[Offer], settings: KubernetesSettings) -> None:
+        self._offers = list(offers)
+        self._settings = settings
+        self._found: dict[bytes, list[Offer]] = {}
+
+    def of(self, spec: PodSpec) -> list[Offer]:
+        resources = sorted(
+            {
+                self._settings.renamed_resources.get(name, name)
+                for container in spec.containers + spec.init_containers
+                for name in container.resources.requests | container.resources.limits
+                if "/" in name
+            }
+        )
+        key = msgspec.json.encode((spec.node_selector, spec.affinity, resources))
+        if key not in self._found:
+            kinds = {
+                msgspec.json.encode((offer.group, _kinds(offer))): offer
+                for offer in self._offers
+                if _serves(offer, resources) and _selected(offer, spec)
+            }
+            self._found[key] = list(kinds.values())
+        return self._found[key]
+
+    def imagined(self, spec: PodSpec) -> Offer:
+        """A node with just the labels asked for, such as an autoscaler might add."""
+        offer = Offer(Node(Metadata("", labels=spec.node_selector)), self._settings)
+        offer.listed = bool(self._offers)
+        return offer
+
+
+def _kinds(offer: Offer) -> list[object]:
+    return [(each.resource, each.model, each.cards_each, each.mem_gib) for each in offer.stocks]
+
+
+def _serves(offer: Offer, resources: list[str]) -> bool:
+    hami = virtual.HAMI
+    if {hami.memory, hami.memory_percent, hami.cores}.intersection(resources):
+        return offer.scheme is hami
+    if not resources:  # A fraction or a claim.
+        return any(stock.cards_each == 1 for stock in offer.stocks) or bool(offer.devices)
+    offered = {stock.resource for stock in offer.stocks} | virtual.RESOURCES & offer.capacity.keys()
+    return bool(offered.intersection(resources)) or (NVIDIA in resources and bool(offer.devices))
+
+
+def _selected(offer: Offer, spec: PodSpec) -> bool:
+    if any(offer.labels.get(key) != value for key, value in spec.node_selector.items()):
+        return False
+    return not spec.node_terms or any(
+        all(meets(offer.labels, each) for each in term.match_expressions)
+        and all(meets({"metadata.name": offer.name}, each) for each in term.match_fields)
+        for term in spec.node_terms
+    )
+
+
+def meets(labels: Mapping[str, str], requirement: Requirement) -> bool:
+    value, values = labels.get(requirement.key), requirement.values
+    if requirement.operator in ("Gt", "Lt"):
+        try:
+            difference = int(value or "") - int(values[0])
+        except (ValueError, IndexError):
+            return False
+        return difference > 0 if requirement.operator == "Gt" else difference < 0
+    verdicts = {
+        "In": value in values,
+        "NotIn": value not in values,
+        "Exists": value is not None,
+        "DoesNotExist": value is None,
+    }
+    return verdicts.get(requirement.operator, False)
+
+
+def queued_pods(queued: Queued) -> Iterator[tuple[Pod, int]]:
+    """The pods that a job will have once Kueue admits it, and how many of each."""
+    metadata, conditions = queued.metadata, queued.status.conditions
+    done = any(
+        each.type in ("Admitted", "Finished") and each.status == "True" for each in conditions
+    )
+    if done or any(reference.kind == "Pod" for reference in metadata.owner_references):
+        return  # Plain pods exist already, behind a gate.
+    quota = condition(conditions, "QuotaReserved")
+    why = Condition(
+        type="PodScheduled",
+        status="False",
+        reason=QUEUED if queued.spec.active else INACTIVE,
+        message=quota.message if quota and quota.status != "True" else "",
+    )
+    for pod_set in queued.spec.pod_sets:
+        template, several = pod_set.template, len(queued.spec.pod_sets) > 1
+        stand_in = msgspec.structs.replace(
+            metadata,
+            name=f"{metadata.name}-{pod_set.name}" if several else metadata.name,
+            uid=f"{metadata.uid}/{pod_set.name}",
+            labels=template.metadata.labels | {"kueue.x-k8s.io/queue-name": queued.spec.queue_name},
+            annotations=template.metadata.annotations,
+        )
+        spec = msgspec.structs.replace(template.spec, node_name="")
+        if pod_set.count > 0:
+            yield Pod(stand_in, spec, PodStatus(phase=QUEUED, conditions=[why])), pod_set.count
