@@ -6,17 +6,14 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
 
-from gputally.actions.mailing import Mailing, Mode
 from gputally.actions.violation_log import ViolationLog
-from gputally.compat import shield_text
 from gputally.compat.shield_names import ALERTS, REPORTS
 from gputally.config.load import Config
 from gputally.model.errors import UsageError
 from gputally.model.progress import Progress
 from gputally.model.remarks import Problem
 from gputally.model.units import SECONDS_PER_DAY
-from gputally.reports.alerts import find_alerts
-from gputally.reports.entries import chosen_policies
+from gputally.reports.entries import chosen_entries, policy_of, start_history
 from gputally.reports.site import Site
 from gputally.rules import RULE_NAMES
 
@@ -102,6 +99,8 @@ def _window(flags: argparse.Namespace, config: Config) -> dict[str, str | None]:
 
 
 def _history(site: Site, rules: list[str]) -> str:
+    from gputally.compat import shield_text
+
     days = CHECK_DAYS if site.settings.days == 7 else max(1, round(site.settings.days))
     return "\n".join(
         shield_text.history(site, name, ViolationLog(site.settings, name), days)
@@ -110,15 +109,21 @@ def _history(site: Site, rules: list[str]) -> str:
 
 
 def _alerts(site: Site, flags: argparse.Namespace) -> str:
-    policies = chosen_policies(site, flags.rules)
+    entries = chosen_entries(site, flags.rules)
+    history = start_history(site, entries, [name for name in flags.partition.split(",") if name])
+    # Polars loads while the scheduler answers.
+    from gputally.actions.mailing import Mailing, Mode
+    from gputally.compat import shield_text
+    from gputally.reports.alerts import find_alerts
+
+    policies = [policy_of(entry) for entry in entries]
     mode = Mode(
         to_users=flags.email and not flags.no_emails_to_users,
         to_admins=flags.email and not flags.no_emails_to_admins,
         compose=flags.email,
     )
     mailing = Mailing(site, policies, mode)
-    pools = [name for name in flags.partition.split(",") if name]
-    alerts = find_alerts(site, policies, pools=pools, clip_start=flags.strict_start)
+    alerts = find_alerts(site, policies, history(), clip_start=flags.strict_start)
     if flags.email:
         mailing.notify(alerts)
     parts = [letter.shown(offender.owner) for _, offender, letter in mailing.letters]

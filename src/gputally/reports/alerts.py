@@ -8,7 +8,6 @@ from msgspec import Struct
 
 from gputally.model.report import Column, Kind, Report, Row, Table
 from gputally.model.runs import Run
-from gputally.model.scheduler import RunQuery
 from gputally.model.units import counted
 from gputally.reports.entries import Policy
 from gputally.reports.measure import measure
@@ -67,13 +66,9 @@ class Outcome(Struct, frozen=True):
 
 
 def find_alerts(
-    site: Site, policies: Sequence[Policy], *, pools: Sequence[str] = (), clip_start: bool = False
+    site: Site, policies: Sequence[Policy], runs: Sequence[Run], *, clip_start: bool = False
 ) -> list[Alert]:
-    """`pools` narrows every entry. `clip_start` counts no hours from before the window."""
-    query = _narrowest_query(site, policies, pools)
-    runs = site.history(query) if query else []
-    if pools:
-        runs = [run for run in runs if not set(pools).isdisjoint(run.pools)]
+    """`clip_start` counts no hours from before the window."""
     since = site.window.start if clip_start and site.window else None
     frame = run_frame(runs, site.settings.partition_renamings, since)
     verdicts = [judge(each.rule, frame, runs, partial(measure, site)) for each in policies]
@@ -81,33 +76,6 @@ def find_alerts(
         Alert(policy, verdict, _offenders(verdict, runs))
         for policy, verdict in zip(policies, verdicts, strict=True)
     ]
-
-
-def _narrowest_query(
-    site: Site, policies: Sequence[Policy], pools: Sequence[str]
-) -> RunQuery | None:
-    """Most of an alert's time is the scheduler's, so it is asked for no more than is judged."""
-    rules, chosen = [policy.rule for policy in policies], site.settings.cluster
-    if not rules:
-        return None
-    clusters = sorted({name for rule in rules for name in rule.cluster or chosen or [""]})
-    if chosen and "all" not in chosen:
-        clusters = [name for name in chosen if name in clusters or {"all", "*"} & set(clusters)]
-        if not clusters:
-            site.remarks.note(f"No entry is for the cluster {', '.join(chosen)}.")
-            return None
-    if {"all", "*"} & set(clusters):
-        clusters = ["all"]
-    if "" in clusters:  # An entry without a cluster is for those that gputally finds by itself.
-        found = [name for scheduler in site.schedulers for name in scheduler.clusters]
-        clusters = sorted({*clusters, *found} - {""}) if len(clusters) > 1 else []
-    if not pools and all(rule.partitions and "*" not in rule.partitions for rule in rules):
-        wanted = {name for rule in rules for name in rule.partitions}
-        renamed = site.settings.partition_renamings
-        pools = sorted(wanted | {old for old, new in renamed.items() if new in wanted})
-    return RunQuery(
-        window=site.window, clusters=tuple(clusters), pools=tuple(pools), detailed=False
-    )
 
 
 def _offenders(verdict: Verdict, runs: Sequence[Run]) -> list[Offender]:

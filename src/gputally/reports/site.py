@@ -91,20 +91,24 @@ class Site:
     def history(self, query: RunQuery, *, required: bool = True) -> list[Run]:
         claimed = {name for each in self.schedulers for name in each.clusters}
         unclaimed = [name for name in query.clusters if name not in claimed]
+        claimed.add("all")
 
         def own_history(scheduler: Scheduler) -> list[Run]:
             # Saved input may not know its cluster's name, and Slurm can reach any by name.
             takes_any = self.offline or scheduler.system == "slurm"
             own = [name for name in query.clusters if name in scheduler.clusters]
             own += unclaimed if takes_any else []
-            if query.clusters and not own:
+            if query.clusters and not own and "all" not in query.clusters:
                 return []
             return scheduler.history(replace(query, clusters=tuple(own)))
 
-        if unclaimed and not self.offline and all(s.system != "slurm" for s in self.schedulers):
-            for name in unclaimed if self.schedulers else ():
-                known = ", ".join(sorted(claimed))
-                self.remarks.problem("config", f"Cluster {name} was not read: only {known} can be.")
+        systems = {each.system for each in self.schedulers}
+        if systems and "slurm" not in systems and not self.offline:
+            for name in sorted(set(unclaimed) - claimed):
+                message = (
+                    f"Cluster {name} was not read. Name its kubeconfig context with --cluster."
+                )
+                self.remarks.problem("config", message)
         return self.ask(own_history, required=required)
 
     def find(self, run_id: str) -> list[Run]:

@@ -9,21 +9,24 @@ from gputally.model.runs import Run
 from gputally.model.units import whole_if_exact
 from gputally.model.window import iso_utc
 from gputally.reports.alerts import Alert, find_alerts
-from gputally.reports.entries import Policy
+from gputally.reports.entries import chosen_entries, policy_of, start_history
 from gputally.reports.measure import measure
 from gputally.reports.site import Site
 from gputally.rules.engine import Explained, explain, explain_owner
 from gputally.rules.frame import run_frame
 
 
-def why_report(site: Site, policies: Sequence[Policy], run_id: str) -> Report:
+def why_report(site: Site, rules: Sequence[str], run_id: str) -> Report:
+    entries = chosen_entries(site, rules)
+    policies = [policy_of(entry) for entry in entries]
     runs = site.find(run_id)
     frame = run_frame(runs, site.settings.partition_renamings, None)
     explained = [explain(each.rule, frame, runs, partial(measure, site)) for each in policies]
     conditions: list[Row] = []
     verdicts = []
     # An owner's threshold is a sum over the window, so it takes the whole alert to know.
-    for alert, own in zip(find_alerts(site, policies), explained, strict=True):
+    alerts = find_alerts(site, policies, start_history(site, entries)())
+    for alert, own in zip(alerts, explained, strict=True):
         for run, results in zip(runs, own, strict=True):
             rows = [*_window_row(site, run), *map(_row, results)]
             rows += map(_row, explain_owner(alert.policy.rule, alert.verdict, run.owner))

@@ -12,6 +12,7 @@ from gputally.model.runs import Phase
 from gputally.model.units import Minutes, Percent
 from gputally.rules import frame
 from gputally.rules.conditions import Condition
+from gputally.rules.reach import Reach
 
 Finding = Mapping[str, Any]  # The run's row of the frame, with the rule's `values`.
 
@@ -23,18 +24,14 @@ class NoticeColumn(Struct, frozen=True):
     numeric: bool = False
 
 
-class Rule(Struct, frozen=True, kw_only=True):
+class Rule(Reach, frozen=True, kw_only=True):
     """The settings and conditions that all rules share."""
 
     TITLE: ClassVar[str]
     SUBJECT: ClassVar[str]
     MAIL_COLUMNS: ClassVar[tuple[NoticeColumn, ...]]
     LOG_COLUMNS: ClassVar[tuple[NoticeColumn, ...]]
-    ALIASES: ClassVar[dict[str, str]] = {"clusters": "cluster"}
 
-    enabled: bool = True
-    cluster: tuple[str, ...] = ()
-    partitions: tuple[str, ...] = ()
     excluded_partitions: tuple[str, ...] = ()
     excluded_qos: tuple[str, ...] = ()
     excluded_users: tuple[str, ...] = ()

@@ -2,6 +2,7 @@ import click
 
 from gputally.cli.frame import reporting
 from gputally.model.report import Report
+from gputally.reports.entries import chosen_entries, policy_of, start_history
 from gputally.reports.site import Site
 
 
@@ -21,13 +22,15 @@ def command(site: Site, rules: tuple[str, ...], send: bool, preview: bool) -> Re
     gputally alerts gpu-model-too-powerful --config site.yaml
     gputally alerts --send
     """
+    entries = chosen_entries(site, rules)
+    history = start_history(site, entries)
+    # Polars loads while the scheduler answers.
     from gputally.actions.mailing import Mailing, Mode
     from gputally.reports.alerts import alerts_report, find_alerts
-    from gputally.reports.entries import chosen_policies
 
-    policies = chosen_policies(site, rules)
+    policies = [policy_of(entry) for entry in entries]
     mailing = Mailing(site, policies, Mode(to_users=send, to_admins=send, compose=preview))
-    alerts = find_alerts(site, policies)
+    alerts = find_alerts(site, policies, history())
     mailing.notify(alerts)
     for _, offender, letter in mailing.letters if preview else ():
         click.echo(letter.shown(offender.owner), err=True)

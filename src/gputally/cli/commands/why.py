@@ -15,7 +15,6 @@ def command(site: Site, run_id: str, rules: tuple[str, ...]) -> Report:
     \b
     gputally why 1234 --config site.yaml
     """
-    from gputally.reports.entries import chosen_policies
     from gputally.reports.why import why_report
 
-    return why_report(site, chosen_policies(site, rules), run_id)
+    return why_report(site, rules, run_id)

@@ -1,15 +1,22 @@
 """Runs Slurm's commands: the only place where this source touches the machine."""
 
+import fcntl
 import os
+import selectors
 import shutil
 import subprocess
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 from gputally.model.encoding import decode_text
 from gputally.model.errors import SourceError
+from gputally.model.units import SECONDS_PER_HOUR
 
 CONTROLLER_TIMEOUT_SECONDS = 20
 HISTORY_TIMEOUT_SECONDS = 90
+_PIPE_BYTES = 2**20
+_READ_BYTES = 2**16
 
 # These filter, reformat or redirect a command's output without a word.
 _MEDDLING = ("SQUEUE_", "SINFO_", "SACCT_", "SCONTROL_", "SCANCEL_", "SLURM_CLUSTERS")
@@ -35,43 +42,75 @@ class Commands:
     def installed(self) -> bool:
         return any(shutil.which(name, path=self._folder) for name in ("scontrol", "sacct"))
 
-    def run(self, command: Sequence[str], usual_seconds: float = CONTROLLER_TIMEOUT_SECONDS) -> str:
-        name = command[0]
-        program = shutil.which(name, path=self._folder)
+    def run(self, command: Sequence[str]) -> str:
+        return decode_text(b"".join(self.stream(command, CONTROLLER_TIMEOUT_SECONDS)))
+
+    def stream(self, command: Sequence[str], usual_seconds: float) -> Iterator[bytes]:
+        """Its output as it comes, in bytes: a text pipe would rewrite a \\r in a job name."""
+        name, seconds = command[0], self._timeout_seconds or usual_seconds
+        output = complaint = b""
+        with self._start(command) as process:
+            try:
+                for pipe, data in _read(process, time.monotonic() + seconds):
+                    if pipe is process.stderr:
+                        complaint += data
+                    else:
+                        output = output or data.strip()
+                        yield data
+            except subprocess.TimeoutExpired:
+                raise SourceError(
+                    f"{name} timed out: no answer in {seconds:g} s. Check that Slurm is up "
+                    "(`scontrol ping`), or wait longer with --timeout."
+                ) from None
+            finally:
+                process.kill()
+        # squeue with an unknown field, and sacct before 23.11 with any fault, exit 0.
+        silent_failure = b"Invalid job format" in complaint or (
+            b"error:" in complaint and not output
+        )
+        if process.returncode or silent_failure:
+            said = "; ".join(decode_text(complaint or output).strip().split("\n")[-3:])[:400]
+            raise RefusedError(
+                f"{name} failed: {said or f'exit status {process.returncode}'}. "
+                f"Check that `{name}` works in this shell, and the name given to --cluster."
+            )
+
+    def _start(self, command: Sequence[str]) -> subprocess.Popen[bytes]:
+        program = shutil.which(command[0], path=self._folder)
         if program is None:
             place = f"in {self._folder} (slurm-path)" if self._folder else "on PATH"
             raise SourceError(
-                f"{name} was not found {place}. Run gputally on a login node, or name the folder "
-                "of Slurm's commands with slurm-path in the config."
+                f"{command[0]} was not found {place}. Run gputally on a login node, or name the "
+                "folder of Slurm's commands with slurm-path in the config."
             )
-        seconds = self._timeout_seconds or usual_seconds
         try:
-            done = subprocess.run(
+            return subprocess.Popen(
                 [program, *command[1:]],
                 env=self._environment,
                 stdin=subprocess.DEVNULL,
-                capture_output=True,  # As bytes: a text pipe would rewrite a \r in a job name.
-                timeout=seconds,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
             )
-        except subprocess.TimeoutExpired:
-            raise SourceError(
-                f"{name} timed out: no answer in {seconds:g} s. Check that Slurm is up "
-                "(`scontrol ping`), or wait longer with --timeout."
-            ) from None
         except OSError as error:
             raise SourceError(
                 f"Cannot run {program}: {error.strerror}. Check slurm-path."
             ) from None
-        complaint = decode_text(done.stderr).strip()
-        # squeue with an unknown field, and sacct before 23.11 with any fault, exit 0.
-        if done.returncode or _is_failure(complaint, done.stdout):
-            said = "; ".join((complaint or decode_text(done.stdout)).strip().split("\n")[-3:])[:400]
-            raise RefusedError(
-                f"{name} failed: {said or f'exit status {done.returncode}'}. "
-                f"Check that `{name}` works in this shell, and the name given to --cluster."
-            )
-        return decode_text(done.stdout)
 
 
-def _is_failure(complaint: str, output: bytes) -> bool:
-    return "Invalid job format" in complaint or ("error:" in complaint and not output.strip())
+def _read(process: subprocess.Popen[bytes], deadline: float) -> Iterator[tuple[object, bytes]]:
+    assert process.stdout
+    assert process.stderr
+    with suppress(OSError, AttributeError):  # A wide pipe lets sacct print on while we parse.
+        fcntl.fcntl(process.stdout, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+    with selectors.PollSelector() as pipes:
+        pipes.register(process.stdout, selectors.EVENT_READ)
+        pipes.register(process.stderr, selectors.EVENT_READ)
+        while pipes.get_map():
+            if (seconds_left := deadline - time.monotonic()) <= 0:
+                raise subprocess.TimeoutExpired(process.args, 0)
+            for pipe, _ in pipes.select(min(seconds_left, SECONDS_PER_HOUR)):
+                if data := os.read(pipe.fd, _READ_BYTES):
+                    yield pipe.fileobj, data
+                else:
+                    pipes.unregister(pipe.fileobj)
+    process.wait(max(1, deadline - time.monotonic()))

@@ -4,7 +4,7 @@ import grp
 import os
 import pwd
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
@@ -13,6 +13,7 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
+from gputally.model.encoding import decode_text
 from gputally.model.errors import SourceError
 from gputally.model.remarks import Remarks
 from gputally.model.scheduler import Reply, RunQuery
@@ -20,6 +21,7 @@ from gputally.model.units import SECONDS_PER_HOUR
 from gputally.model.window import Window, iso_utc
 from gputally.sources.slurm.commands import HISTORY_TIMEOUT_SECONDS, Commands, RefusedError
 from gputally.sources.slurm.show import config_value
+from gputally.sources.slurm.tabular import whole_records
 
 # Neither list may start or end with free text: see tabular.py.
 _QUEUE_FIELDS = (
@@ -43,6 +45,9 @@ Call = Callable[[], Reply]
 class Fetcher(Protocol):
     live: bool
 
+    @property
+    def local_name(self) -> str | None: ...
+
     def clusters(self) -> list[str | None]:
         """None is the local cluster, or saved input that names none."""
 
@@ -54,13 +59,14 @@ class Fetcher(Protocol):
 
     def config(self, cluster: str | None) -> list[Reply]: ...
 
-    def history(self, query: RunQuery) -> list[Reply]: ...
+    def history(self, query: RunQuery) -> Iterable[Reply]: ...
 
     def accounted_job(self, job_id: str) -> list[Reply]: ...
 
 
 class SavedSlurm:
     live = False
+    local_name = None
 
     def __init__(self, replies: list[Reply], clusters: tuple[str, ...]) -> None:
         # --cluster picks among recorded clusters, and names input that does not say.
@@ -87,7 +93,7 @@ class SavedSlurm:
     def config(self, cluster: str | None) -> list[Reply]:
         return [each for each in self.nodes(cluster) if each.kind == "config"]
 
-    def history(self, query: RunQuery) -> list[Reply]:
+    def history(self, query: RunQuery) -> Iterable[Reply]:
         return self.accounted_job("")
 
     def accounted_job(self, job_id: str) -> list[Reply]:
@@ -139,50 +145,52 @@ class LiveSlurm:
     def config(self, cluster: str | None) -> list[Reply]:
         return [self._show("config", cluster, "show", "config")]
 
-    def history(self, query: RunQuery) -> list[Reply]:
+    def history(self, query: RunQuery) -> Iterator[Reply]:
         assert query.window, "only saved input has no window"
         clusters = query.clusters or self._clusters
         if len(clusters) < 2:
-            return self._window(query, query.window, clusters)
+            yield from self._window(query, query.window, clusters)
+            return
         # A call each, so that one unknown name or closed database does not hide the others.
-        replies, failures = [], []
+        failures = []
         for cluster in clusters:
             try:
-                replies += self._window(query, query.window, (cluster,))
+                yield from list(self._window(query, query.window, (cluster,)))
             except RefusedError as error:
                 failures.append(f"Cluster {cluster}: {error}")
-        if not replies:
+        if len(failures) == len(clusters):
             raise SourceError("\n".join(failures))
         for failure in failures:
             self._remarks.problem("slurm", failure)
-        return replies
 
     def accounted_job(self, job_id: str) -> list[Reply]:
         fields = _HISTORY_FIELDS + _DETAIL_FIELDS + _STEP_FIELDS
-        return [self._sacct(fields, self._clusters, f"--jobs={job_id}")]
+        return list(self._sacct(fields, self._clusters, f"--jobs={job_id}"))
 
-    def _window(self, query: RunQuery, window: Window, clusters: Sequence[str]) -> list[Reply]:
+    def _window(self, query: RunQuery, window: Window, clusters: Sequence[str]) -> Iterator[Reply]:
         options = ["-X", "-S", iso_utc(window.start)[:-1], "-E", iso_utc(window.end + 0.999)[:-1]]
         options += [f"--partition={','.join(query.pools)}"] if query.pools else []
         fields = _HISTORY_FIELDS + (_DETAIL_FIELDS if query.detailed else "")
         try:
-            return [self._sacct(fields, clusters, *options)]
+            yield from self._sacct(fields, clusters, *options)
         except RefusedError as error:
             # slurmdbd's MaxQueryTimeRange. Jobs that span the cut come twice, and are merged.
             if "Too wide of a date range" not in str(error) or window.seconds < SECONDS_PER_HOUR:
                 raise
-        middle = window.start + window.seconds // 2
-        halves = Window(window.start, middle), Window(middle, window.end)
-        return [reply for half in halves for reply in self._window(query, half, clusters)]
+            middle = window.start + window.seconds // 2
+            yield from self._window(query, Window(window.start, middle), clusters)
+            yield from self._window(query, Window(middle, window.end), clusters)
 
-    def _sacct(self, fields: str, clusters: Sequence[str], *options: str) -> Reply:
+    def _sacct(self, fields: str, clusters: Sequence[str], *options: str) -> Iterator[Reply]:
+        """In parts, each of which can be parsed while sacct prints the next."""
         fields += ",ElapsedRaw"
         delimiter = _random_delimiter()
         command = ["sacct", "-a", "-D", "-n", "-P", "--noconvert", f"--delimiter={delimiter}"]
         command += [f"--clusters={','.join(clusters)}"] if clusters else []
-        text = self._commands.run([*command, *options, "-o", fields], HISTORY_TIMEOUT_SECONDS)
+        output = self._commands.stream([*command, *options, "-o", fields], HISTORY_TIMEOUT_SECONDS)
         details = {"fields": fields, "delimiter": delimiter, "exact": "1"}
-        return self._reply("history", text, "sacct", None, details)
+        for part in whole_records(output, delimiter.encode(), fields.count(",")):
+            yield self._reply("history", decode_text(part), "sacct", None, details)
 
     def _queue(self, cluster: str | None, *options: str) -> Reply:
         delimiter = _random_delimiter()
@@ -204,7 +212,7 @@ class LiveSlurm:
             details["groups"] = ",".join(_group_names())
             if check_access:
                 command = ["sacctmgr", "-nP", "show", "user", f"name={name}", "withassoc"]
-                command += [f"cluster={named}"] if (named := cluster or self._local_name) else []
+                command += [f"cluster={named}"] if (named := cluster or self.local_name) else []
                 command.append("format=DefaultAccount,Account,Partition,QOS,DefaultQOS")
                 with suppress(SourceError):  # Without accounting, limits are shown as caveats.
                     text = self._commands.run(command)
@@ -221,7 +229,7 @@ class LiveSlurm:
 
     def _aimed_at(self, cluster: str | None) -> list[str]:
         # -M needs slurmdbd, so the local cluster is never asked for by name.
-        return [f"--clusters={cluster}"] if cluster and cluster != self._local_name else []
+        return [f"--clusters={cluster}"] if cluster and cluster != self.local_name else []
 
     def _reply(
         self, kind: str, text: str, origin: str, cluster: str | None, details: dict[str, str]
@@ -231,13 +239,13 @@ class LiveSlurm:
             kind=kind,
             text=text,
             origin=origin,
-            cluster=cluster or self._local_name,
+            cluster=cluster or self.local_name,
             taken_at=time.time(),
             details=details,
         )
 
     @cached_property
-    def _local_name(self) -> str | None:
+    def local_name(self) -> str | None:
         """From slurm.conf, which saves a call. Failing that, the jobs' records have it."""
         named = os.environ.get("SLURM_CONF")
         for file in [named] if named else _CONFIG_FILES:

@@ -2,7 +2,7 @@
 
 import shlex
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -38,7 +38,8 @@ class Slurm:
     system = "slurm"
 
     def __init__(self, fetcher: Fetcher, clusters: tuple[str, ...], remarks: Remarks) -> None:
-        self.clusters = clusters
+        self.clusters = clusters or tuple(filter(None, [fetcher.local_name]))
+        self._chosen = clusters
         self._fetcher = fetcher
         self._remarks = remarks
         self._steps: dict[str, list[Step]] = defaultdict(list)
@@ -61,7 +62,7 @@ class Slurm:
         runs = self._accounted(self._fetcher.history(query))
         if not self._fetcher.live:
             runs = _joined(runs, self._queued(""))
-            runs = self._of_clusters(runs, query.clusters or self.clusters)
+            runs = self._of_clusters(runs, query.clusters or self._chosen)
         if query.window and not self._fetcher.live:
             runs = [run for run in runs if _overlaps(run, query.window)]
         if query.detailed:
@@ -89,7 +90,7 @@ class Slurm:
             raise failure
         if failure:
             self._remarks.problem("slurm", str(failure))
-        runs = self._latest_of_that_id(self._of_clusters(runs, self.clusters))
+        runs = self._latest_of_that_id(self._of_clusters(runs, self._chosen))
         self._complete_from_nodes(runs)
         return runs
 
@@ -114,7 +115,7 @@ class Slurm:
         )
 
     def how_to_close(self, cluster: str | None, node: str, reason: str) -> str:
-        aim = [f"--clusters={cluster}"] if cluster and self.clusters else []
+        aim = [f"--clusters={cluster}"] if cluster and self._chosen else []
         change = [f"NodeName={node}", "State=DRAIN", f"Reason={reason}"]
         return shlex.join(["scontrol", *aim, "update", *change])
 
@@ -129,12 +130,12 @@ class Slurm:
         if not self._fetcher.live:
             raise SourceError("Saved Slurm output cannot be recorded again. Leave out --from.")
         replies = []
-        for cluster, each in ((each[0].cluster, each) for each in self._now(check_access=True)):
+        for each in self._now(check_access=True):
             replies += each
             with self._remarks.tolerating("slurm"):
-                replies += self._fetcher.config(cluster)
+                replies += self._fetcher.config(each[0].cluster)
         with self._remarks.tolerating("slurm"):
-            replies += self._fetcher.history(RunQuery(window=window))
+            replies += list(self._fetcher.history(RunQuery(window=window)))
         return redacted(replies, pseudonyms)
 
     def _now(self, check_access: bool) -> list[list[Reply]]:
@@ -158,7 +159,7 @@ class Slurm:
                 runs += parse_snapshot(replies, self._remarks, ended=True).runs or []
         return runs
 
-    def _accounted(self, replies: list[Reply]) -> list[Run]:
+    def _accounted(self, replies: Iterable[Reply]) -> list[Run]:
         runs: list[Run] = []
         self._steps.clear()
         for reply in replies:
@@ -169,8 +170,7 @@ class Slurm:
             else:
                 continue
             runs += parse_jobs(self._without_steps(records), reply.cluster, self._remarks)
-        if len(replies) > 1 or not self._fetcher.live:
-            runs = list({(run.key, run.id): run for run in runs}.values())
+        runs = list({(run.key, run.id): run for run in runs}.values())
         if runs and not any(run.grants for run in runs):
             self._doubt_absent_gpus(runs)
         return runs

@@ -5,7 +5,7 @@ so there a name with that delimiter or a line break in it has to be put together
 """
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from gputally.model.errors import SourceError
@@ -19,6 +19,7 @@ BLANKS = " "  # As a delimiter: any run of white space.
 JOB_ID = re.compile(r"\d+(?:_\d+|_\[[\d,%:.-]+\]?|\+\d+)?(?:\.[\w.+-]+)?")
 
 _MAX_LINES_IN_RECORD = 200
+_PART_BYTES = 2**19
 _FREE_TEXT = (
     "name reason nodelist comment submitline command workdir admincomment systemcomment "
     "constraints feature extra os"
@@ -71,6 +72,25 @@ def write_exact(records: Records, reply: Reply) -> str:
     names = column_names(reply.details["fields"].split(","))
     rows = zip(*(records.text(name) for name in names), strict=True)
     return "".join(reply.details["delimiter"].join(row) + "\n" for row in rows)
+
+
+def whole_records(output: Iterable[bytes], delimiter: bytes, per_record: int) -> Iterator[bytes]:
+    """Regroups one of our own replies into parts that end where a record does."""
+    pending = bytearray()
+    enough = _PART_BYTES
+    for data in output:
+        pending += data
+        if len(pending) < enough:
+            continue
+        count, end = pending.count(delimiter), len(pending)
+        # Back to the last delimiter of a record that is followed by the start of another.
+        for _ in range((count - 1) % per_record + 2 if count > per_record else 0):
+            end = pending.rfind(delimiter, 0, end)
+        if cut := pending.find(b"\n", end) + 1:
+            yield bytes(pending[:cut])
+            del pending[:cut]
+        enough = len(pending) + _PART_BYTES
+    yield bytes(pending)
 
 
 def _first_places(names: list[str]) -> list[tuple[int, str]]:

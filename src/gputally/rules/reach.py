@@ -1,0 +1,13 @@
+"""The settings that say which history a rule needs. Reading them does not load Polars."""
+
+from typing import ClassVar
+
+from msgspec import Struct
+
+
+class Reach(Struct, frozen=True, kw_only=True):
+    ALIASES: ClassVar[dict[str, str]] = {"clusters": "cluster"}
+
+    enabled: bool = True
+    cluster: tuple[str, ...] = ()
+    partitions: tuple[str, ...] = ()
