@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+BENCHMARKS ?= $(basename $(notdir $(shell grep -l '^if __name__' bench/*.py)))
+
+.PHONY: demo test lint bench labs
+
+demo: .venv/installed
+	@$(BIN)/gputally demo
+
+test: lint labs
+	$(BIN)/pytest
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/installed-dev labs
+	@status=0; for name in $(BENCHMARKS); do $(BIN)/python -m bench.$$name || status=1; done; exit $$status
+
+# Needs root. Without it the tests that need a server are skipped.
+labs:
+	@bash tests/labs/install.sh
+
+.venv/pyvenv.cfg:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | .venv/pyvenv.cfg
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+.venv/installed-dev: pyproject.toml | .venv/pyvenv.cfg
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@ .venv/installed

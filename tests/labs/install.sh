@@ -1,0 +1,42 @@
+#!/usr/bin/env bash
+# Installs the servers that the tests start: Debian's packages, and Kubernetes from conda-forge
+# into .labs/. It starts no service, and does nothing that is done already.
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+
+packages=(
+  slurm-wlm slurmdbd munge mariadb-server prometheus victoria-metrics postgresql
+  iproute2 jq openssl util-linux gcc libc6-dev time
+)
+
+lacking() {
+  echo "tests/labs/install.sh: $1" >&2
+  [[ -z ${CI:-} ]] || exit 1
+}
+
+missing=()
+for package in "${packages[@]}"; do
+  dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || missing+=("$package")
+done
+if ((${#missing[@]})); then
+  if ((EUID == 0)) && command -v apt-get >/dev/null; then
+    if [[ ! -e /usr/sbin/policy-rc.d ]]; then # Debian would start each server as it installs it.
+      printf '#!/bin/sh\nexit 101\n' >/usr/sbin/policy-rc.d
+      chmod +x /usr/sbin/policy-rc.d
+      trap 'rm /usr/sbin/policy-rc.d' EXIT
+    fi
+    apt-get update -qq
+    DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${missing[@]}" >/dev/null
+  else
+    lacking "installing ${missing[*]} takes root on Debian; tests that need them will be skipped"
+  fi
+fi
+
+if [[ ! -x ${KUBE_LAB_BIN:-.labs/kube/bin}/kube-apiserver ]]; then
+  if command -v micromamba >/dev/null; then
+    micromamba create --yes --quiet --prefix "$PWD/.labs/kube" --channel conda-forge \
+      kubernetes-server kubernetes-client etcd
+  else
+    lacking "Kubernetes is installed with micromamba, which is not on PATH; its tests will be skipped"
+  fi
+fi
