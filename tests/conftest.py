@@ -11,7 +11,11 @@ from hypothesis import settings
 TESTS = Path(__file__).parent
 REAL = TESTS.parent.parent / "shared" / "real"
 
-pytest_plugins = [f"tests.labs.{file.stem}" for file in sorted(TESTS.glob("labs/[a-z]*.py"))]
+pytest_plugins = [
+    f"tests.labs.{file.stem}"
+    for file in sorted(TESTS.glob("labs/[a-z]*.py"))
+    if file.stem != "support"
+]
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")

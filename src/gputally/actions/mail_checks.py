@@ -1,6 +1,7 @@
 """The lines of `config check` that are about mailing."""
 
-from gputally.actions.notice import check_mail_settings, read_template
+from gputally.actions.addresses import check_mail_settings
+from gputally.actions.notice import read_template
 from gputally.actions.workdays import is_workday
 from gputally.config.load import Config
 from gputally.model.checks import Check, Status

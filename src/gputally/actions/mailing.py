@@ -6,7 +6,8 @@ from contextlib import nullcontext
 
 from msgspec import Struct
 
-from gputally.actions.notice import address_of, check_mail_settings, compose, read_template
+from gputally.actions.addresses import address_of, check_mail_settings
+from gputally.actions.notice import compose, read_template
 from gputally.actions.violation_log import ViolationLog, partitions_key
 from gputally.actions.workdays import is_workday
 from gputally.model.errors import SourceError, UsageError

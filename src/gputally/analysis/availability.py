@@ -1,15 +1,17 @@
 """Puts each GPU in exactly one class: allocated, unavailable, stranded or free, in that order."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
 from msgspec import Struct
 
 from gputally.model.fleet import Node, Pool, Reservation, Snapshot, Stock
-from gputally.model.runs import Grant, Phase, Run
+from gputally.model.runs import Grant, Phase, Run, Sharing
 from gputally.model.units import whole_if_exact
 
 CLASSES = ("allocated", "free", "stranded", "unavailable")
+_PARTS_OF_A_UNIT = (Sharing.SHARD, Sharing.MPS, Sharing.FRACTION, Sharing.VGPU)
 
 
 class Holding(Struct, gc=False):
@@ -131,10 +133,11 @@ def _units_taken(grants: Iterable[Grant]) -> int:
     whole = 0
     named: set[int | str] = set()
     for grant in grants:
-        if (grant.gpus or 0) % 1 and (grant.uuids or grant.indexes):
-            named.update(grant.uuids or grant.indexes)
+        cards = grant.uuids or grant.indexes or ([grant.device] if grant.device else [])
+        if cards and grant.sharing in _PARTS_OF_A_UNIT and (grant.gpus or 0) < len(cards):
+            named.update(cards)
         else:
-            whole += -int(-(grant.gpus or 0) // 1)
+            whole += max(grant.devices or 0, math.ceil(grant.gpus or 0))
     return whole + len(named)
 
 

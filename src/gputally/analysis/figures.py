@@ -28,7 +28,9 @@ def devices_held(run: Run) -> int | None:
     """A part of a card is on one device, at least."""
     if not run.grants:
         return None if run.gpus is None else math.ceil(run.gpus)
-    return sum(len(each.indexes) or math.ceil(each.gpus or 1) for each in run.grants)
+    return sum(
+        each.devices or len(each.indexes) or math.ceil(each.gpus or 1) for each in run.grants
+    )
 
 
 def figures_of(run: Run, usage: Usage) -> Figures:

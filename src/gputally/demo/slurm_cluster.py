@@ -83,6 +83,7 @@ def _jobs(now: int) -> str:
             text += (
                 f"JobId={number} JobName=train\n   UserId={user}(1) GroupId=lab(1)\n"
                 f"   JobState=RUNNING TimeLimit=12:00:00 StartTime={start}\n"
+                f"   RunTime={number % 9 + 1}:00:00\n"
                 f"   Partition={partition} NodeList={name}\n"
                 f"   AllocTRES=cpu={cpus},node=1,gres/gpu={gpus},gres/gpu:{model}={gpus}\n"
                 f"     Nodes={name} CPU_IDs=0 Mem=4000 "
@@ -104,9 +105,10 @@ def _history(now: int) -> str:
         seconds = chance.randint(6, 20) * SECONDS_PER_HOUR
         end = now - (130 - 6 * place) * SECONDS_PER_HOUR
         summary = _summary(seconds, chance.uniform(*util_range), chance.uniform(*mem_range))
+        summary = "JS1:None" if place == 6 else summary
         lines.append(
             f"{int(OVERSIZED_JOB) + place}|sweep|{user}|gpu|COMPLETED|{end - seconds}|{end}|a02|"
-            f"cpu=8,mem=32G,node=1,gres/gpu=1,gres/gpu:a100=1|{'JS1:None' if place == 6 else summary}"
+            f"cpu=8,mem=32G,node=1,gres/gpu=1,gres/gpu:a100=1|{summary}"
         )
     return "\n".join(lines) + "\n"
 

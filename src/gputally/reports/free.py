@@ -105,7 +105,8 @@ def _note_limits(site: Site, availability: Availability, standings: list[Standin
         site.remarks.note(
             "The input does not say how many CPUs are left, so some free GPUs may be stranded."
         )
-    if any(each.allocated is None and each.stock.consumable for each in standings) and site.offline:
+    uncounted = any(each.allocated is None and each.stock.consumable for each in standings)
+    if uncounted and site.offline and availability.snapshot.system == "slurm":
         site.remarks.note(
             "The input does not say how many GPUs are in use: `scontrol -a -d show node` does."
         )

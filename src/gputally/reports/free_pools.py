@@ -47,9 +47,11 @@ def pool_tables(
         for availability, standings in clusters
         for rows in _cluster_rows(availability, standings, among, has_model)
     ]
+    on_slurm = any(availability.snapshot.system == "slurm" for availability, _ in clusters)
+    noun = "Partition" if on_slurm else "Node group"
     columns = [
         Column("cluster", shown=len(clusters) > 1),
-        Column("partition"),
+        Column("partition", label=noun),
         Column("model"),
         Column("bar", Kind.BAR, "", parts=CLASSES),
         *COUNT_COLUMNS,
@@ -62,19 +64,19 @@ def pool_tables(
     ]
     flat = [row for _, models in groups for row in models]
     partitions = Table(
-        name="partitions", title="Partitions", columns=columns, rows=flat, total=total, shown=False
+        name="partitions", title=f"{noun}s", columns=columns, rows=flat, total=total, shown=False
     )
     rows = [
         row | {"model": row["model"] or _UNTYPED}
         for whole, models in groups
         for row in (models if len(models) == 1 else [whole, *models])
     ]
-    overview = Table(name="overview", title="Partitions", columns=columns, rows=rows, total=total)
+    overview = Table(name="overview", title=f"{noun}s", columns=columns, rows=rows, total=total)
     if len(rows) > BRIEF_ROWS:
         sums = [models[0] if len(models) == 1 else whole for whole, models in groups]
         overview.brief = sorted(sums, key=lambda row: -(row["free"] or 0))[:BRIEF_ROWS]
         overview.brief_caption = (
-            f"{len(overview.brief)} of {len(groups)} partitions, most free first. "
+            f"{len(overview.brief)} of {len(groups)} {noun.lower()}s, most free first. "
             "--table overview lists them all, by model."
         )
     return overview, partitions
@@ -117,7 +119,7 @@ def _pool_rows(
     def row(model: str | None, own: list[Standing], counts: Callable[[str | None], bool]) -> Row:
         made: Row = {"cluster": snapshot.cluster, "partition": name, "model": model, **tally(own)}
         made["reason"] = pool and pool.down_reason
-        if snapshot.runs is not None:
+        if snapshot.runs is not None and all(r.grants or r.gpus == 0 for r in waiting):
             made["pending"], made["pending_ready"] = waiting_gpus(waiting, counts)
         if made["free"] == 0 and (expiry := _next_expiry(availability, own)):
             made["next_expiry_at"] = expiry

@@ -98,7 +98,7 @@ def parse_jobs(records: Records, cluster: str | None, remarks: Remarks) -> list[
             submitted_at=submit,
             started_at=start,
             ended_at=end,
-            elapsed_seconds=end - start if elapsed is None and start and end else elapsed,
+            elapsed_seconds=elapsed,
             limit_seconds=limit,
             nodes=nodes,
             cpus=tres.cpus or cpus,
@@ -156,10 +156,8 @@ def _finish(runs: list[Run], records: Records) -> None:
                 _read_request(run, records, row)
             elif run.phase is Phase.HOLDING:
                 _read_expiry(run)
-            elif run.started_at is None and not run.nodes and "start" in records:
-                run.gpus, run.grants, run.elapsed_seconds = 0, (), 0  # Cancelled as it waited.
-            elif (run.elapsed_seconds or 0) < 0:
-                raise ValueError("it ends before it starts")
+            elif not run.elapsed_seconds:
+                _read_empty_run(run, start_known="start" in records)
         except ValueError as error:
             records.damaged[row] = str(error)
 
@@ -185,11 +183,18 @@ def task_ranges(tasks: str) -> list[range]:
     return ranges
 
 
+def _read_empty_run(run: Run, *, start_known: bool) -> None:
+    if start_known and not run.nodes and run.started_at in (None, run.ended_at):
+        run.gpus, run.grants, run.elapsed_seconds = 0, (), 0  # Cancelled as it waited.
+    elif run.elapsed_seconds is None and run.started_at and run.ended_at:
+        if run.ended_at < run.started_at:
+            raise ValueError("it ends before it starts")
+        run.elapsed_seconds = run.ended_at - run.started_at
+
+
 def _read_expiry(run: Run) -> None:
     # For a job that runs, squeue's EndTime is when its limit runs out.
     if run.state == "RUNNING" and run.limit_seconds is not None:
-        if run.ended_at and run.started_at and run.elapsed_seconds == run.ended_at - run.started_at:
-            run.elapsed_seconds = None
         run.expires_at = run.ended_at or (run.started_at and run.started_at + run.limit_seconds)
     run.ended_at = None
 

@@ -17,7 +17,7 @@ _SPELLINGS = {
     "partition": "partitions partitionname",
     "nodelist": "nodelistreason reasonlist nodename",
     "nodehost": "hostnames",
-    "nodes": "nnodes numnodes allocnodes",
+    "nodes": "nnodes numnodes",
     "cpus": "ncpus numcpus alloccpus cputot",
     "tasks": "ntasks numtasks",
     "submit": "submittime",

@@ -63,6 +63,8 @@ def recognize_headerless(text: str, origin: str, fields: str | None) -> Reply:
         _delimiter(lines[0], len(fields.split(",")) if fields else None) if lines else BLANKS
     )
     rows = [_cells(line, delimiter) for line in lines]
+    if not fields and lines and all(re.fullmatch(r"\d+(/\d+){3,}", line.strip()) for line in lines):
+        return _reply("sinfo", text, origin, {"fields": "nodesaiot", "delimiter": delimiter})
     names = fields.split(",") if fields else _guess_sinfo(rows)
     if not names:
         if any(JOB_ID.fullmatch(cell) for row in rows[:1] for cell in row[:4]):

@@ -32,6 +32,14 @@ HOW_TO_MEASURE = (
     "administrator can store a Jobstats summary with each job, or add gres/gpumem to "
     "AccountingStorageTRES (Slurm 23.02 or later, with AutoDetect=nvml)."
 )
+GPUS_NOT_RECORDED = (
+    "GPUs are not recorded in this cluster's accounting. An administrator can add gres/gpu to "
+    "AccountingStorageTRES in slurm.conf."
+)
+GPUS_PERHAPS_NOT_RECORDED = (
+    "No job record here counts a GPU. Either none was used or GPUs are not recorded: that needs "
+    "sacct's AllocTRES, and gres/gpu in AccountingStorageTRES."
+)
 
 
 class Slurm:
@@ -43,6 +51,7 @@ class Slurm:
         self._fetcher = fetcher
         self._remarks = remarks
         self._steps: dict[str, list[Step]] = defaultdict(list)
+        self._doubt: str | None = None
 
     def snapshots(self, *, check_access: bool = False) -> list[Snapshot]:
         snapshots = [parse_snapshot(replies, self._remarks) for replies in self._now(check_access)]
@@ -67,7 +76,7 @@ class Slurm:
             runs = [run for run in runs if _overlaps(run, query.window)]
         if query.detailed:
             self._complete_from_nodes(runs)
-        return runs
+        return self._with_doubt_noted(runs)
 
     def find(self, run_id: str) -> list[Run]:
         if not JOB_ID.fullmatch(run_id):
@@ -92,7 +101,7 @@ class Slurm:
             self._remarks.problem("slurm", str(failure))
         runs = self._latest_of_that_id(self._of_clusters(runs, self._chosen))
         self._complete_from_nodes(runs)
-        return runs
+        return self._with_doubt_noted(runs)
 
     def stored_usage(self, runs: Sequence[Run], *, thorough: bool = False) -> list[Usage]:
         return [self._usage(run) for run in runs]
@@ -201,16 +210,12 @@ class Slurm:
                 count = summary.parse_summary(run.summary or "")[1]
             # A summary's own count comes from the same TRES, but stands in for a missing column.
             run.gpus = None if tracked is False else count
-        if tracked is False:
-            self._remarks.note(
-                "GPUs are not recorded in this cluster's accounting. An administrator can add "
-                "gres/gpu to AccountingStorageTRES in slurm.conf."
-            )
-        elif any(run.gpus is None for run in runs):
-            self._remarks.note(
-                "No job record here counts a GPU. Either none was used or GPUs are not recorded: "
-                "that needs sacct's AllocTRES, and gres/gpu in AccountingStorageTRES."
-            )
+        self._doubt = GPUS_NOT_RECORDED if tracked is False else GPUS_PERHAPS_NOT_RECORDED
+
+    def _with_doubt_noted(self, runs: list[Run]) -> list[Run]:
+        if self._doubt and any(run.gpus is None for run in runs):
+            self._remarks.note(self._doubt)
+        return runs
 
     def _complete_from_nodes(self, runs: list[Run]) -> None:
         incomplete = [run for run in runs if holdings.needs_nodes(run)]

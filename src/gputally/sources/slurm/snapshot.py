@@ -90,7 +90,7 @@ class _Reading:
             for pool in access.parse_pools(rows, self.viewer, origin, self._remarks)
         }
         _join_by_host_lists([node for node in nodes if not node.pools], pools.values())
-        if self._of("partitions") and self._of("nodes"):
+        if self._of("nodes") and any(node.pools for node in nodes):
             for node in nodes:
                 if not node.pools:
                     node.closed_reason = node.closed_reason or "in no partition"

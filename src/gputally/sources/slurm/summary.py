@@ -55,7 +55,9 @@ def parse_summary(comment: str) -> tuple[Usage, int | None]:
     except (KeyError, AttributeError, TypeError):
         raise ValueError("it does not have the usual keys") from None
     count = document.get("gpus")  # Old summaries have true or false here.
-    return Usage(gpus=tuple(gpus), hosts=tuple(hosts)), None if count is True else _count(count)
+    return Usage(gpus=tuple(gpus), hosts=tuple(hosts)), (
+        len(gpus) or None
+    ) if count is True else _count(count)
 
 
 def _unpack(comment: str) -> Any:

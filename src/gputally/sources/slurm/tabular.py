@@ -163,6 +163,8 @@ class _Lines:
         """The row that starts on that line, and how many lines it takes."""
         text = self._lines[number]
         parts = self._split(text)
+        if parts[len(self._names) :] == [""] and len(self._names) - 1 not in self._free:
+            parts = parts[:-1] if self._fits(parts) else parts  # A stray closing delimiter.
         if len(parts) == len(self._names):
             return [part.strip() for part in parts], 1
         if self._spans and self._fits(cut := [text[a:b].strip() for a, b in self._spans]):

@@ -1,0 +1,202 @@
+"""Mail, through a real SMTP server."""
+
+import csv
+import ssl
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, date, datetime
+
+import pytest
+import trustme
+from aiosmtpd.smtp import AuthResult
+
+from gputally.actions.workdays import is_workday
+from gputally.config.settings import Settings
+from tests.slurm_text import HOUR, NOW, PAGE_ENTRY, row, sacct
+
+JOBS = sacct(row(11, utils=[8]), row(12, utils=[0.3], seconds=2 * HOUR), row(21, "bob"))
+LOGS = "violations/gpu_model_too_powerful"
+EVERYBODY = ["ann@example.org", "bob@example.org", "admin@example.org", "admin@example.org"]
+
+
+@pytest.fixture
+def send(ask, smtp):
+    def run(settings="", entry=PAGE_ENTRY, server=smtp, jobs=JOBS):
+        return ask("alerts", "--send", saved=[jobs], config=server.config + settings + entry)
+
+    return run
+
+
+def statuses(outcome):
+    return {each["owner"]: each["status"] for each in outcome.rows("outcomes")}
+
+
+def write_log(tmp_path, text):
+    (tmp_path / LOGS).mkdir(parents=True)
+    (tmp_path / LOGS / "ann.csv").write_text(text)
+
+
+def test_one_mail_each_with_copies_and_none_the_second_time(send, smtp, tmp_path):
+    assert statuses(send()) == {"ann": "done", "bob": "done"}
+    assert statuses(send()) == {"ann": "suppressed", "bob": "suppressed"}
+    assert smtp.recipients == EVERYBODY
+    message = smtp.messages[0]
+    assert (message["Subject"], message["Reply-To"]) == (
+        "Jobs with GPU Model Too Powerful",
+        "help@example.org",
+    )
+    assert message["Date"]
+    assert message["Message-ID"]
+    assert smtp.text().startswith("Hello ann,\n")
+    assert "<" not in smtp.text()
+    header, first, _ = (tmp_path / LOGS / "ann.csv").read_text().splitlines()
+    assert header == (
+        "User,Cluster,Alert-Partitions,JobID,Partition,GPU-Util,GPU-Mem-Used-Max,CPU-Mem-Used/GPU ,"
+        "Hours,Email-Sent"
+    )
+    assert first.startswith("ann,della,gpu,11,gpu,8,4,8,30,")
+
+
+def test_every_placeholder(send, smtp, tmp_path):
+    (tmp_path / "gpu_model_too_powerful.txt").write_text(
+        "<GREETING>|<CLUSTER>|<PARTITIONS>|<DAYS>|<TARGET>|<GPU-UTIL>|<CORES-PER-GPU>|<GPU-MEM>|"
+        "<CPU-MEM>|<NUM-GPUS>|<NUM-JOBS>\n<TABLE>\n<JOBSTATS>\n"
+        '--ntasks=<N> & <a href="https://example.org/mig">MIG</a>\n'
+    )
+    send(entry=PAGE_ENTRY.replace("- gpu\n", "- gpu\n    - big\n") + "  num_gpus: 2\n")
+    assert smtp.text().split("\n") == [
+        "Hello ann,|della|gpu,big|7|50|20|12|10|32|2|2",
+        "   JobID  Cores  GPUs GPU-Util GPU-Mem-Used-Max CPU-Mem-Used/GPU  Hours",
+        "     11    4      1       8%         4 GB              8 GB         30 ",
+        "     12    4      1     0.3%         4 GB              8 GB        2.0 ",
+        "   $ jobstats 11",
+        "--ntasks=<N> & MIG (https://example.org/mig)",
+        "",
+    ]
+    assert '--ntasks=&lt;N&gt; &amp; <a href="https://example.org/mig">MIG</a>' in smtp.text(
+        0, "html"
+    )
+
+
+def test_getent_greeting_and_outside_addresses(send, smtp):
+    jobs = sacct(row(1, "list"), row(2, "_apt"), row(3, "unknown_here"))
+    send("greeting-method: getent\nexternal-emails: {list: l@example.com}\n", jobs=jobs)
+    greetings = {to: smtp.text(n).split("\n")[0] for n, to in enumerate(smtp.recipients[:3])}
+    assert greetings == {
+        "l@example.com": "Hello Mailing (list),",  # Debian's "Mailing List Manager".
+        "_apt@example.org": "Hello _apt,",
+        "unknown_here@example.org": "Hello unknown_here,",
+    }
+
+
+def test_a_dry_run_needs_no_mail_settings_and_writes_nothing(ask, tmp_path):
+    outcome = ask("alerts", "--preview", saved=[JOBS], config=PAGE_ENTRY)
+    assert (outcome.status, statuses(outcome)) == (0, {"ann": "dry-run", "bob": "dry-run"})
+    assert "Hello bob," in outcome.stderr
+    assert {file.name for file in tmp_path.iterdir()} == {"saved0", "config.yaml"}
+    refused = ask("alerts", "--send", saved=[JOBS], config=PAGE_ENTRY)
+    assert (refused.status, "sender and email-domain-name" in refused.stderr) == (2, True)
+
+
+def test_a_refused_mail_is_not_logged_and_is_tried_again(send, smtp):
+    smtp.refused.add("ann@example.org")
+    outcome = send()
+    assert (outcome.status, statuses(outcome)) == (3, {"ann": "failed", "bob": "done"})
+    smtp.refused.clear()
+    assert statuses(send()) == {"ann": "done", "bob": "suppressed"}
+
+
+def test_runs_at_the_same_time_mail_once(gputally, smtp, tmp_path):
+    (tmp_path / "jobs").write_text(JOBS)
+    (tmp_path / "c.yaml").write_text(smtp.config + PAGE_ENTRY)
+    command = ("alerts", "--send", "--from", "jobs", "--config", "c.yaml")
+    with ThreadPoolExecutor(4) as pool:
+        assert {each.status for each in pool.map(lambda _: gputally(*command), range(4))} == {0}
+    assert sorted(smtp.recipients) == sorted(EVERYBODY)
+
+
+@pytest.mark.parametrize(
+    ("hours_ago", "partitions", "expected"),
+    [(167.9, "gpu", "done"), (144, "gpu", "suppressed"), (1, "mig", "done")],
+)
+def test_an_old_log_is_honoured_and_extended(send, tmp_path, hours_ago, partitions, expected):
+    sent = datetime.fromtimestamp(NOW - hours_ago * HOUR, UTC).strftime("%m/%d/%Y %H:%M:%S")
+    write_log(
+        tmp_path, f"Email-Sent,Old,Alert-Partitions,Cluster\n{sent},kept,{partitions},della\n"
+    )
+    assert statuses(send())["ann"] == expected
+    rows = list(csv.DictReader((tmp_path / LOGS / "ann.csv").read_text().splitlines()))
+    assert (rows[0]["Old"], len(rows)) == ("kept", 3 if expected == "done" else 1)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("", "done"),
+        ("Cluster,Alert-Partitions,Email-Sent\ndella,gpu,soon\n", "failed"),
+        ("x\n1\n", "failed"),
+    ],
+)
+def test_a_log_that_cannot_be_read_stops_only_that_mail(send, tmp_path, text, expected):
+    write_log(tmp_path, text)
+    assert statuses(send()) == {"ann": expected, "bob": "done"}
+
+
+def test_a_crash_in_mid_send_is_not_passed_over(send, tmp_path):
+    write_log(tmp_path, "")
+    (tmp_path / LOGS / ".ann.sending").touch()
+    outcome = send()
+    assert (outcome.status, statuses(outcome)["ann"]) == (3, "done")
+    assert "twice" in outcome.stderr
+
+
+def test_a_missing_template_stops_only_its_entry(send):
+    broken = "gpu-model-too-powerful-0: {gpu_util_threshold: 20, email_file: gone.txt}\n"
+    outcome = send(entry=broken + PAGE_ENTRY)
+    assert [each["status"] for each in outcome.rows("outcomes")] == [
+        "failed",
+        "failed",
+        "done",
+        "done",
+    ]
+    assert "gone.txt" in outcome.stderr
+
+
+def test_a_name_leads_to_no_other_domain_or_folder(send, smtp):
+    outcome = send(jobs=sacct(row(1, "../x"), row(2, "x@example.com"), row(3, "a,b")))
+    assert (set(statuses(outcome).values()), smtp.messages) == ({"suppressed"}, [])
+
+
+def test_tls_and_login(send, smtp, start_smtp, tmp_path):
+    assert "does not offer STARTTLS" in send("smtp-tls: required\n").stderr
+    assert smtp.messages == []
+    authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    server = start_smtp(
+        tls_context=context,
+        auth_required=True,
+        authenticator=lambda *given: AuthResult(
+            success=given[-1].password == b"s3cret", handled=False
+        ),
+    )
+    assert "not trusted" in send("smtp-tls: required\n", server=server).stderr
+    login = "smtp-tls: required\nsmtp-ca-file: ca.pem\nsmtp-user: hpc\nsmtp-password: "
+    wrong = send(login + "wr0ng\n", server=server)
+    assert (wrong.status, "wr0ng" in wrong.stdout + wrong.stderr) == (3, False)
+    assert send(login + "s3cret\n", server=server).status == 0
+    assert [message.encrypted for message in server.messages] == [True] * 4
+
+
+def test_off_loopback_tls_is_required_by_default(send, smtp, monkeypatch):
+    monkeypatch.setattr("ipaddress.IPv4Address.is_loopback", False)
+    assert "does not offer STARTTLS" in send().stderr
+    assert (send("smtp-tls: off\n").status, smtp.recipients) == (0, EVERYBODY)
+
+
+def test_workdays(tmp_path):
+    usa = Settings(workday_method="usa")
+    days = ["2026-11-26", "2026-07-03", "2027-12-31", "2026-05-25", "2026-12-26", "2026-11-27"]
+    assert [is_workday(usa, date.fromisoformat(day)) for day in days] == [False] * 5 + [True]
+    (tmp_path / "days").write_text("2026-11-27\n")
+    listed = Settings(workday_method="file", holidays_file=str(tmp_path / "days"))
+    assert [is_workday(listed, date(2026, 11, day)) for day in (26, 27)] == [True, False]

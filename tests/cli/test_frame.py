@@ -1,0 +1,49 @@
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.slurm_text import node
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["fre"],
+        ["free", "-o", "xml"],
+        ["free", "--since", "soon"],
+        ["free", "--fit", "gpus=0"],
+        ["free", "--sort", "x"],
+        ["free", "--table", "x"],
+    ],
+    ids=" ".join,
+)
+def test_wrong_usage_exits_2(ask, arguments):
+    outcome = ask(*arguments, saved=[node()], output=None)
+    assert (outcome.status, outcome.stdout) == (2, "")
+
+
+def test_free_loads_nothing_heavy(gputally):
+    outcome = gputally("free", "--from", "-", stdin=node(), env={"PYTHONPROFILEIMPORTTIME": "1"})
+    loaded = {line.rpartition("|")[2].strip() for line in outcome.stderr.split("\n")}
+    assert ("msgspec" in loaded, "4 of 4 GPUs free" in outcome.stdout) == (True, True)
+    assert loaded & {"polars", "httpx", "rich", "sqlalchemy", "yaml"} == set()
+
+
+def test_watch_reads_again_until_interrupted(tmp_path):
+    file = tmp_path / "nodes"
+    file.write_text(node())
+    options = ["--watch", "--interval", "1", "--from", file, "-o", "json"]
+    with subprocess.Popen(
+        [sys.executable, "-m", "gputally", "free", *options],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        env={"HOME": str(tmp_path)},
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+    ) as watcher:
+        assert b'"free":4' in watcher.stdout.readline()
+        file.write_text(node(used="gpu:a100:3"))
+        assert any(b'"free":1' in watcher.stdout.readline() for _ in range(5))
+        watcher.send_signal(signal.SIGINT)
+        assert (watcher.wait(), watcher.stderr.read().strip()) == (130, b"")

@@ -1,0 +1,65 @@
+"""Slurm's commands missing, hanging or refusing."""
+
+from itertools import pairwise
+
+import pytest
+
+from tests.slurm_text import PAGE_ENTRY, node
+
+
+@pytest.fixture
+def program(tmp_path):
+    def write(name, script):
+        file = tmp_path / "bin" / name
+        file.parent.mkdir(exist_ok=True)
+        file.write_text(f"#!/bin/bash\nPATH=/usr/bin:/bin\n{script}\n")
+        file.chmod(0o755)
+
+    return write
+
+
+def test_no_scheduler(ask):
+    outcome = ask("free")
+    assert outcome.status == 1
+    assert "not on PATH" in outcome.stderr
+
+
+def test_a_missing_command_is_named_and_the_config_can_find_it(ask, program, tmp_path):
+    program("scontrol", "exit 0")
+    assert "sacct was not found on PATH" in ask("job", "1003").stderr
+    outcome = ask("job", "1003", config=f"slurm-path: {tmp_path}/elsewhere")
+    assert (outcome.status, "elsewhere (slurm-path)" in outcome.stderr) == (1, True)
+
+
+def test_a_hanging_command_times_out(ask, program):
+    for name in ("scontrol", "squeue"):
+        program(name, "exec sleep 600")
+    outcome = ask("free", "--timeout", "0.3")
+    assert outcome.status == 1
+    assert "scontrol timed out" in outcome.stderr
+
+
+@pytest.mark.parametrize("ending", ["exit 1", "exit 0"])
+def test_counts_stand_when_the_queue_cannot_be_read(ask, program, ending):
+    program("scontrol", f"[[ $* == *node ]] && echo '{node()}'; exit 0")
+    program("squeue", f"echo 'squeue: error: Invalid job format specification: x' >&2; {ending}")
+    outcome = ask("free")
+    assert (outcome.status, outcome.total("nodes")["free"]) == (3, 4)
+    assert "Invalid job format" in outcome.json["problems"][0]["message"]
+
+
+def test_a_window_that_slurmdbd_refuses_is_asked_in_slices(ask, program, tmp_path):
+    script = """
+        while (($#)); do
+            case $1 in -S) s=$(date -d $2 +%s);; -E) e=$(date -d $2 +%s);; esac; shift
+        done
+        ((e - s < 200000)) || { echo 'sacct: error: Too wide of a date range' >&2; exit 1; }
+        echo $s $e >>slices"""
+    program("sacct", script)
+    assert ask("alerts", config=PAGE_ENTRY).status == 0
+    slices = [
+        list(map(int, line.split())) for line in (tmp_path / "slices").read_text().splitlines()
+    ]
+    assert len(slices) == 4
+    assert slices[-1][1] - slices[0][0] in (7 * 86400, 7 * 86400 + 1)
+    assert all(later[0] <= earlier[1] for earlier, later in pairwise(slices))
