@@ -13,6 +13,7 @@ class GpuModel(Struct, frozen=True):
     family: str  # The one word that every system's name for it contains.
     mem_gb: tuple[int, ...]  # The sizes that it is sold in.
     mig_slices: int | None = None  # Compute slices of a whole card; None without MIG.
+    tdp_watts: int | None = None  # Of the hungriest card in the family.
 
 
 class MigProfile(Struct, frozen=True):
@@ -24,25 +25,25 @@ class MigProfile(Struct, frozen=True):
 MODELS = {
     model.family: model
     for model in (
-        GpuModel("t4", (16,)),
-        GpuModel("v100", (16, 32)),
-        GpuModel("a10", (24,)),
-        GpuModel("a10g", (24,)),
-        GpuModel("a30", (24,), 4),
-        GpuModel("a40", (48,)),
-        GpuModel("a100", (40, 80), 7),
-        GpuModel("l4", (24,)),
-        GpuModel("l40s", (48,)),
-        GpuModel("h100", (80, 94), 7),
-        GpuModel("h200", (141,), 7),
-        GpuModel("gh200", (96,), 7),
-        GpuModel("b200", (180,), 7),
-        GpuModel("gb200", (186,), 7),
-        GpuModel("b300", (288,), 7),
-        GpuModel("gb300", (288,), 7),
-        GpuModel("rtxpro6000", (96,), 4),
-        GpuModel("mi250x", (128,)),
-        GpuModel("mi300x", (192,)),
+        GpuModel("t4", (16,), tdp_watts=70),
+        GpuModel("v100", (16, 32), tdp_watts=300),
+        GpuModel("a10", (24,), tdp_watts=150),
+        GpuModel("a10g", (24,), tdp_watts=300),
+        GpuModel("a30", (24,), 4, tdp_watts=165),
+        GpuModel("a40", (48,), tdp_watts=300),
+        GpuModel("a100", (40, 80), 7, tdp_watts=400),
+        GpuModel("l4", (24,), tdp_watts=72),
+        GpuModel("l40s", (48,), tdp_watts=350),
+        GpuModel("h100", (80, 94), 7, tdp_watts=700),
+        GpuModel("h200", (141,), 7, tdp_watts=700),
+        GpuModel("gh200", (96,), 7, tdp_watts=900),
+        GpuModel("b200", (180,), 7, tdp_watts=1000),
+        GpuModel("gb200", (186,), 7, tdp_watts=1200),
+        GpuModel("b300", (288,), 7, tdp_watts=1400),
+        GpuModel("gb300", (288,), 7, tdp_watts=1400),
+        GpuModel("rtxpro6000", (96,), 4, tdp_watts=600),
+        GpuModel("mi250x", (128,), tdp_watts=560),
+        GpuModel("mi300x", (192,), tdp_watts=750),
     )
 }
 

@@ -71,6 +71,8 @@ class Samples(Struct, kw_only=True):
     # `series` (UInt32, a place in `channels`), `time` and `value` (null or NaN for a blank).
     # The rows of one series are together, oldest first.
     frame: "pl.DataFrame"
+    # When each MIG instance was last listed. It may have no channel: power is its card's.
+    instances: dict[Device, float] = {}
 
     @classmethod
     def of(cls, points: Iterable[Point]) -> "Samples":

@@ -4,6 +4,9 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+SERIES_STEPS = 120
+Series = list[float | None]  # Means over equal steps of a window; None for a gap.
+
 
 class Evidence(StrEnum):
     """What ties a reading to a run, best first."""
@@ -12,6 +15,7 @@ class Evidence(StrEnum):
     UUID = "uuid"  # The scheduler names the card.
     INDEX = "index"  # The scheduler's device index; assumed unless the minor number agrees.
     SOLE_TENANT = "sole-tenant"  # Nothing else held a GPU on that node.
+    ONLY_CARD = "only-card"  # The run shares a card, and its node has just the one.
     SUMMARY = "summary"  # Stored with the job when it ended.
     ACCOUNTING = "accounting"  # The scheduler's own counters, which are peaks.
 
@@ -35,6 +39,11 @@ class GpuUse(Struct, kw_only=True, gc=False):
     util_p95_pct: float | None = None
     mem_mean_gib: float | None = None
     finer: dict[str, float] | None = None  # Means of other readings, by column name.
+    assumed: bool = False  # That this card is the run's is likely, not sure: never cancel on it.
+    profile: str | None = None
+    mem_whole_card: bool = False  # The same as whole_card, for the memory figures.
+    util_series: Series | None = None
+    mem_series: Series | None = None
 
 
 class HostUse(Struct, kw_only=True, gc=False):
@@ -45,6 +54,9 @@ class HostUse(Struct, kw_only=True, gc=False):
     cpu_seconds: float | None = None
     mem_peak_gib: float | None = None
     mem_total_gib: float | None = None
+    mem_mean_gib: float | None = None
+    cpu_series: Series | None = None
+    mem_series: Series | None = None
 
 
 class Usage(Struct, kw_only=True, gc=False):

@@ -1,16 +1,33 @@
 """What did this job do with its GPUs?"""
 
+from collections.abc import Iterator
+
 from gputally.analysis.figures import Figures, figures_of
+from gputally.analysis.stays import stay_of
 from gputally.model.hostlist import fold_hosts, natural_key
+from gputally.model.readings import Reading
 from gputally.model.report import Column, Kind, Report, Row, Table
 from gputally.model.runs import Phase, Run
 from gputally.model.units import counted
 from gputally.model.usage import Evidence, GpuUse, Usage
+from gputally.model.window import Window
+from gputally.reports.connect.telemetry import NO_TELEMETRY, connect
+from gputally.reports.job_timeline import timeline_table
 from gputally.reports.measure import measure
 from gputally.reports.site import Site
 
+_PATCHY_COVERAGE = 0.9
+_FINER = {
+    "engine_active_pct": None,
+    "sm_active_pct": "SM",
+    "sm_occupancy_pct": None,
+    "tensor_active_pct": "Tensor",
+    "dram_active_pct": None,
+}
+
 _JOB_COLUMNS = [
     Column("id"),
+    Column("container", optional=True),
     Column("cluster", shown=False),
     Column("name", optional=True),
     Column("owner"),
@@ -18,6 +35,8 @@ _JOB_COLUMNS = [
     Column("pool", shown=False),
     Column("state"),
     Column("reason", Kind.PROSE, optional=True),
+    Column("copies", Kind.COUNT, "Tasks", optional=True),
+    Column("restarts", Kind.COUNT, optional=True),
     Column("nodes", shown=False),
     Column("started_at", Kind.TIME, optional=True),
     Column("ended_at", Kind.TIME, shown=False),
@@ -28,6 +47,7 @@ _JOB_COLUMNS = [
     Column("util_pct", Kind.PERCENT, "GPU util"),
     Column("coverage_pct", Kind.PERCENT, shown=False),
     Column("mem_peak_gib", Kind.GIB, "GPU mem peak"),
+    Column("whole_card", Kind.FLAG, shown=False),
     Column("cpus", Kind.COUNT, shown=False),
     Column("cpu_util_pct", Kind.PERCENT, shown=False),
     Column("host_mem_peak_gib", Kind.GIB, shown=False),
@@ -37,30 +57,25 @@ _JOB_COLUMNS = [
 
 def job_report(site: Site, run_id: str) -> Report:
     runs = sorted(site.find(run_id), key=lambda run: (natural_key(run.id), run.started_at or 0))
-    jobs, gpus, hosts = [], [], []
-    for run, usage in zip(runs, measure(site, runs, thorough=True), strict=True):
-        figures = figures_of(run, usage)
-        jobs.append(_job_row(run, figures))
-        if run.phase is not Phase.WAITING and (run.started_at or run.nodes or run.elapsed_seconds):
-            label = {"id": run.id, "started_at": run.started_at}
-            gpus += [label | row for row in _gpu_rows(run, usage, figures)]
-            hosts += [label | row for row in _host_rows(run, usage)]
-            _explain(site, run, usage, figures, several=len(runs) > 1)
+    window = site.window if site.window_given else None
+    stays = [stay_of(run, site.now, window) for run in runs]
+    known = [stay for stay in stays if stay]
+    span = Window(min(s.start for s in known), max(s.end for s in known)) if known else None
+    usages = measure(site, runs, thorough=True, window=window, series_window=span)
+    figures = list(map(figures_of, runs, usages))
+    jobs, gpus, hosts = list(map(_job_row, runs, figures)), [], []
     several = len(runs) > 1
+    for run, usage, own in zip(runs, usages, figures, strict=True):
+        if run.phase is not Phase.WAITING and (run.started_at or run.nodes or run.elapsed_seconds):
+            label = {"id": run.id, "container": run.container, "started_at": run.started_at}
+            edges = {"from": span.start, "until": span.end} if span else {}
+            gpus += [label | edges | row for row in _gpu_rows(run, usage, own)]
+            hosts += [label | row for row in _host_rows(run, usage)]
+            _explain(site, run, usage, own, several=several)
     which = [
         Column("id", shown=several),
-        Column("started_at", Kind.TIME, shown=len({run.id for run in runs}) < len(runs)),
-    ]
-    gpu_columns = [
-        *which,
-        Column("node"),
-        Column("index", Kind.COUNT),
-        Column("model", optional=True),
-        Column("util_pct", Kind.PERCENT, "Mean util"),
-        Column("mem_peak_gib", Kind.GIB, "Peak memory"),
-        Column("mem_total_gib", Kind.GIB, "Of"),
-        Column("mem_peak_pct", Kind.PERCENT, "Full"),
-        Column("evidence", optional=True),
+        Column("container", shown=len({run.container for run in runs}) > 1),
+        Column("started_at", Kind.TIME, shown=len({(r.id, r.container) for r in runs}) < len(runs)),
     ]
     host_columns = [
         *which,
@@ -72,13 +87,65 @@ def job_report(site: Site, run_id: str) -> Report:
     ]
     tables = [
         Table(name="job", title="Runs" if several else "Job", columns=_JOB_COLUMNS, rows=jobs),
-        Table(name="gpus", title="GPUs", columns=gpu_columns, rows=gpus),
+        Table(name="gpus", title="GPUs", columns=[*which, *_gpu_columns(gpus)], rows=gpus),
         Table(name="hosts", title="CPUs and host memory", columns=host_columns, rows=hosts),
+        timeline_table(stays, usages, span),
     ]
     if several:
-        hours = [row["gpu_hours"] for row in jobs]
-        tables[0].total = {"gpu_hours": None if None in hours else sum(hours)}
-    return site.report("job", f"Job {run_id}", tables)
+        tables[0].total = _total(runs, figures)
+    return site.report("job", f"Job {run_id}", tables, window=window)
+
+
+def _gpu_columns(rows: list[Row]) -> list[Column]:
+    sampled = any(row.get("util_series") for row in rows)
+    return [
+        Column("node"),
+        Column("index", Kind.COUNT, "GPU"),
+        Column("profile", optional=True),
+        Column("model", optional=True),
+        Column("util_pct", Kind.PERCENT, "Mean util"),
+        Column("util_peak_pct", Kind.PERCENT, "Peak", optional=True),
+        *(
+            Column(n, Kind.PERCENT, label, bool(label), optional=True)
+            for n, label in _FINER.items()
+        ),
+        Column("mem_peak_gib", Kind.GIB, "Peak memory"),
+        Column("mem_total_gib", Kind.GIB, "Of"),
+        Column("mem_peak_pct", Kind.PERCENT, "Full", shown=not sampled),
+        Column("coverage_pct", Kind.PERCENT, "Covered", shown=sampled),
+        Column("evidence", optional=True),
+        Column(
+            "util_series",
+            Kind.SERIES,
+            "Util",
+            sampled and len(rows) > 1,
+            parts=("from", "until"),
+            ceiling=100,
+        ),
+        *(Column(name, shown=False) for name in ("uuid", "instance", "signal")),
+        *(Column(name, Kind.FLAG, shown=False) for name in ("assumed", "whole_card")),
+        *(Column(name, Kind.TIME, shown=False) for name in ("from", "until")),
+        Column("util_p95_pct", Kind.PERCENT, shown=False),
+        Column("mem_mean_gib", Kind.GIB, shown=False),
+        Column("power_watts", Kind.DECIMAL, shown=False),
+    ]
+
+
+def _total(runs: list[Run], figures: list[Figures]) -> Row:
+    """Utilisation is the mean over the GPU time that was measured."""
+    hours = [run.gpu_hours for run in runs if run.phase is not Phase.WAITING]
+    measured = [
+        ((run.gpu_hours or 0) * (each.coverage or 0), each.util_pct)
+        for run, each in zip(runs, figures, strict=True)
+        if each.util_pct is not None
+    ]
+    weight = sum(covered for covered, _ in measured)
+    peaks = [each.mem_peak_gib for each in figures if each.mem_peak_gib is not None]
+    return {
+        "gpu_hours": None if None in hours else sum(filter(None, hours)),
+        "util_pct": sum(covered * util for covered, util in measured) / weight if weight else None,
+        "mem_peak_gib": max(peaks, default=None),
+    }
 
 
 def _job_row(run: Run, figures: Figures) -> Row:
@@ -91,6 +158,9 @@ def _job_row(run: Run, figures: Figures) -> Row:
         "pool": ",".join(run.pools) or None,
         "state": run.state,
         "reason": run.reason,
+        "container": run.container,
+        "copies": run.copies if run.copies > 1 else None,
+        "restarts": run.restarts or None,
         "nodes": fold_hosts(run.nodes) or None,
         "started_at": run.started_at,
         "ended_at": run.ended_at,
@@ -107,6 +177,7 @@ def _job_row(run: Run, figures: Figures) -> Row:
         row["util_pct"] = figures.util_pct
         row["coverage_pct"] = figures.coverage and 100 * figures.coverage
         row["mem_peak_gib"] = figures.mem_peak_gib
+        row["whole_card"] = figures.whole_card
     return row
 
 
@@ -138,6 +209,18 @@ def _measured(gpu: GpuUse, model: str | None) -> Row:
         "mem_total_gib": size,
         "mem_peak_pct": 100 * peak / size if peak is not None and size else None,
         "evidence": gpu.evidence.value,
+        "assumed": gpu.assumed,
+        "uuid": gpu.uuid,
+        "instance": gpu.instance,
+        "profile": gpu.profile,
+        "util_peak_pct": gpu.util_peak_pct,
+        "util_p95_pct": gpu.util_p95_pct,
+        "coverage_pct": 100 * gpu.coverage if gpu.util_pct is not None else 0,
+        "signal": gpu.signal,
+        "mem_mean_gib": gpu.mem_mean_gib,
+        "whole_card": gpu.whole_card or gpu.mem_whole_card,
+        "util_series": gpu.util_series,
+        **{name: (gpu.finer or {}).get(name) for name in (*_FINER, "power_watts")},
     }
 
 
@@ -161,22 +244,55 @@ def _possible(percent: float | None) -> float | None:
 
 
 def _explain(site: Site, run: Run, usage: Usage, figures: Figures, *, several: bool) -> None:
-    subject = "Some runs" if several else "This job"
+    """The words fit any of several runs, so that a note is given once."""
+    subject = "some runs" if several else "this job"
     if run.gpus == 0:
-        site.remarks.note(f"{subject} had no GPU.")
+        site.remarks.note(f"{subject.capitalize()} had no GPU.")
     elif usage.missing and figures.util_pct is None:
         lacking = "GPU utilisation" if figures.mem_peak_gib is not None else "GPU figures"
-        site.remarks.note(f"No {lacking} for {subject.lower()}: {usage.missing}.")
+        site.remarks.note(f"No {lacking} for {subject}: {usage.missing}.")
         site.remarks.note(usage.remedy or "")
+    elif figures.util_pct is None and not usage.gpus and not site.source(connect):
+        site.remarks.note(f"No GPU figures for {subject}. {NO_TELEMETRY}")
     elif figures.util_pct is None:
         site.remarks.note(
-            f"No GPU utilisation was recorded for {subject.lower()}. That is usual on MIG "
+            f"No GPU utilisation was recorded for {subject}. That is usual on MIG "
             "instances; otherwise check the exporter with `gputally doctor`."
         )
     elif figures.util_devices < figures.devices:
+        some = f"{figures.util_devices} of job {run.id}'s {counted(figures.devices, 'GPU')}"
         site.remarks.note(
-            f"Utilisation was recorded for {figures.util_devices} of job {run.id}'s "
-            f"{counted(figures.devices, 'GPU')}. Its mean is theirs alone."
+            f"Utilisation was recorded for {'only some GPUs of some runs' if several else some}. "
+            "The mean is theirs alone."
+        )
+    elif (figures.coverage or 0) < _PATCHY_COVERAGE:
+        site.remarks.note(
+            f"Samples cover only part of {subject}. The rest counts as unknown, not idle."
         )
     if shares := sum(grant.shares or 0 for grant in run.grants):
-        site.remarks.note(f"Job {run.id} holds part of a card: {counted(shares, 'share')}.")
+        site.remarks.note(
+            "Some runs hold part of a card."
+            if several
+            else f"Job {run.id} holds part of a card: {counted(shares, 'share')}."
+        )
+    for gpu in usage.gpus:
+        for note in _caveats(gpu):
+            site.remarks.note(note)
+
+
+def _caveats(gpu: GpuUse) -> Iterator[str]:
+    if gpu.whole_card or gpu.mem_whole_card:
+        which = ["utilisation"] * gpu.whole_card + ["memory"] * gpu.mem_whole_card
+        yield (
+            f"On a shared card, the {' and '.join(which)} shown is the whole card's: the exporter "
+            "does not tell its holders apart."
+        )
+    if gpu.assumed and gpu.evidence is Evidence.INDEX:
+        yield (
+            "Which cards these are is assumed: the exporter names neither jobs nor minor numbers, "
+            "and the scheduler may number the cards differently."
+        )
+    elif gpu.assumed:
+        yield "Which cards these are is assumed, since no other holder is known on the node."
+    if gpu.signal not in (None, Reading.UTIL_PCT):
+        yield f"Utilisation is taken from {gpu.signal}: the usual signal was missing or read zero."

@@ -4,11 +4,36 @@ from collections.abc import Sequence
 
 from gputally.model.runs import Run
 from gputally.model.usage import Usage
+from gputally.model.window import Window
+from gputally.reports.connect.telemetry import connect
 from gputally.reports.site import Site
 
 
-def measure(site: Site, runs: Sequence[Run], *, thorough: bool = False) -> list[Usage]:
-    """One Usage for each run, in their order."""
+def measure(
+    site: Site,
+    runs: Sequence[Run],
+    *,
+    thorough: bool = False,
+    window: Window | None = None,
+    hosts: bool = True,
+    series_window: Window | None = None,
+) -> list[Usage]:
+    """One Usage for each run, in their order, from one pass over the telemetry.
+
+    Telemetry is not read for a run whose stored summary is complete, unless `thorough` is set or
+    `window` cuts the run. Without `hosts`, CPUs and host memory are not read.
+    """
+    stored = stored_usage(site, runs, thorough=thorough)
+    telemetry = site.source(connect)
+    if telemetry is None:
+        return stored
+    from gputally.reports.measure_telemetry import Wish, with_telemetry
+
+    wish = Wish(thorough=thorough, window=window, hosts=hosts, series_window=series_window)
+    return with_telemetry(site, telemetry, runs, stored, wish)
+
+
+def stored_usage(site: Site, runs: Sequence[Run], *, thorough: bool = False) -> list[Usage]:
     stored = {}
     for system in {run.system for run in runs}:
         own = [run for run in runs if run.system == system]

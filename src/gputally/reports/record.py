@@ -3,12 +3,13 @@
 import gzip
 from pathlib import Path
 
-from gputally.model.errors import GputallyError, UsageError
+from gputally.model.errors import GputallyError, SourceError, UsageError
 from gputally.model.pseudonyms import Pseudonyms
 from gputally.model.remarks import Problem
 from gputally.model.report import Column, Kind, Report, Table
 from gputally.model.scheduler import Reply
 from gputally.model.window import Window
+from gputally.reports.connect.telemetry import connect
 from gputally.reports.site import Site
 from gputally.sources.files import write_whole
 from gputally.sources.recording import Recording, encode_recording
@@ -56,4 +57,11 @@ def record_report(site: Site, path: Path, *, anonymize: bool) -> Report:
 
 
 def _replies(site: Site, window: Window, pseudonyms: Pseudonyms | None) -> list[Reply]:
-    return site.ask(lambda scheduler: scheduler.record(window, pseudonyms))
+    telemetry = site.source(connect)
+    replies = site.ask(lambda each: each.record(window, pseudonyms), required=telemetry is None)
+    replies += telemetry.record(window, pseudonyms) if telemetry else []
+    if not replies:
+        raise SourceError(
+            "\n".join(each.message for each in site.remarks.problems) or "Nothing answered."
+        )
+    return replies

@@ -1,0 +1,189 @@
+"""Which run held which device, by the best evidence at hand."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+from msgspec import Struct
+
+from gputally.analysis.device_index import DeviceIndex, Naming, in_other_cluster
+from gputally.analysis.figures import devices_held
+from gputally.analysis.stays import Stay, Surroundings, label_keys, names
+from gputally.model.catalogue import mig_profile
+from gputally.model.node_names import NodeNames, is_address
+from gputally.model.readings import Device
+from gputally.model.runs import Grant
+from gputally.model.usage import Evidence
+
+
+class Claim(Struct, gc=False):
+    stay: Stay
+    device: Device
+    node: str | None  # The scheduler's name for it, where that is known.
+    evidence: Evidence
+    assumed: bool = False
+    one_of_several: bool = False  # The run held some of the devices so marked, but not all.
+    named_seconds: float = 0
+
+
+def cuts_of(claims: Iterable[Claim]) -> dict[str, list[float]]:
+    """Where buckets must end, so that each belongs to one run."""
+    cuts: defaultdict[str, list[float]] = defaultdict(list)
+    for claim in claims:
+        cuts[claim.device.key] += claim.stay.settled_at, claim.stay.end
+    return cuts
+
+
+class Attribution:
+    """Feed it chunks in order: a run keeps the cards that a label once tied to it."""
+
+    def __init__(self, stays: Sequence[Stay], now: float, surroundings: Surroundings) -> None:
+        self._now = now
+        self._surroundings = surroundings
+        self._names = NodeNames({node for stay in stays for node in stay.run.nodes})
+        self._named_before: defaultdict[Stay, set[str]] = defaultdict(set)
+
+    def node_of(self, device: Device) -> str | None:
+        found = self._names.find(device.node)
+        if found is None and device.node and is_address(device.node):
+            found = self._by_address.find(device.node)
+        return found
+
+    @cached_property
+    def _by_address(self) -> NodeNames:
+        nodes = self._surroundings.nodes.values()
+        return NodeNames((), {node.address: node.name for node in nodes if node.address})
+
+    def claims(
+        self, stays: Iterable[Stay], devices: Iterable[Device], namings: Iterable[Naming]
+    ) -> list[Claim]:
+        fleet = DeviceIndex(devices, namings, self.node_of)
+        return [
+            claim for stay in stays if stay.run.gpus != 0 for claim in self._claims(stay, fleet)
+        ]
+
+    def forget(self, stay: Stay) -> None:
+        self._named_before.pop(stay, None)
+
+    def _claims(self, stay: Stay, fleet: DeviceIndex) -> list[Claim]:
+        found = {claim.device.key: claim for claim in self._by_label(stay, fleet)}
+        wanted = devices_held(stay.run) or 0
+        for grant in stay.run.grants:
+            offered = self._by_uuid(stay, grant, fleet) or self._by_index(stay, grant, fleet)
+            keys = {claim.device.key for claim in offered}
+            named = {
+                k
+                for k, each in found.items()
+                if each.evidence is Evidence.LABEL and each.node == grant.node
+            }
+            # A label on another card shows that the two numberings differ.
+            if grant.uuids or named <= keys or len(stay.run.grants) > len(stay.run.nodes):
+                found = {claim.device.key: claim for claim in offered} | found
+        if len(found) < wanted and not any(grant.uuids for grant in stay.run.grants):
+            return [*found.values(), *self._by_elimination(stay, found, wanted, fleet)]
+        return list(found.values())
+
+    def _by_label(self, stay: Stay, fleet: DeviceIndex) -> list[Claim]:
+        run = stay.run
+        seconds = dict.fromkeys(self._named_before.get(stay, set()) & fleet.by_key.keys(), 0.0)
+        for naming in (each for key in label_keys(run) for each in fleet.namings_of.get(key, ())):
+            if (
+                names(naming.holder, run)
+                and naming.last_at >= stay.settled_at
+                and naming.start < stay.end
+            ):
+                seconds[naming.device.key] = seconds.get(naming.device.key, 0) + naming.seconds
+        # Ids repeat between clusters. Only where node names never match does an id count alone.
+        placed = any(fleet.on(node, run) for node in run.nodes)
+        claims = []
+        for key, named_seconds in seconds.items():
+            device, node = fleet.by_key[key], fleet.nodes[key]
+            if placed and node in run.nodes and node and device in fleet.on(node, run):
+                claims.append(
+                    Claim(stay, device, node, Evidence.LABEL, named_seconds=named_seconds)
+                )
+            elif not placed and node is None and not in_other_cluster(device, run):
+                node = run.nodes[0] if len(run.nodes) == 1 else None
+                claims.append(
+                    Claim(stay, device, node, Evidence.LABEL, named_seconds=named_seconds)
+                )
+        if claims:
+            self._named_before[stay] |= {claim.device.key for claim in claims}
+        return claims
+
+    def _by_uuid(self, stay: Stay, grant: Grant, fleet: DeviceIndex) -> list[Claim]:
+        claims = []
+        for uuid in grant.uuids:
+            devices = fleet.by_uuid.get(uuid, [])
+            if profile := mig_profile(grant.model):  # The UUID may be the card's.
+                devices = [each for each in devices if _could_be(each, uuid, profile.slices)]
+            if len(devices) == 1:
+                node = grant.node or fleet.nodes[devices[0].key]
+                claims.append(Claim(stay, devices[0], node, Evidence.UUID))
+        return claims
+
+    def _by_index(self, stay: Stay, grant: Grant, fleet: DeviceIndex) -> list[Claim]:
+        devices = fleet.on(grant.node, stay.run) if grant.node and grant.indexes else []
+        if any(each.instance is not None for each in devices):
+            return []  # The scheduler numbers instances in a way that no exporter shows.
+        sure = all(each.minor is not None for each in devices)
+        claims = []
+        for index in grant.indexes:
+            alike = [each for each in devices if (each.minor if sure else each.index) == index]
+            if len(alike) == 1 and (
+                sure or stay.shares or not self._is_anothers(stay, alike[0], fleet)
+            ):
+                # With every card of the node, their order does not matter.
+                assumed = not sure and len(grant.indexes) < len(devices)
+                claims.append(Claim(stay, alike[0], grant.node, Evidence.INDEX, assumed))
+        return claims
+
+    def _is_anothers(self, stay: Stay, device: Device, fleet: DeviceIndex) -> bool:
+        """Nothing expires a job label, so one counts only if its job may still have been there."""
+        others = fleet.others_named(stay, device)
+        if not others:
+            return False
+        running = self._surroundings.neighbours(stay, stay.run.nodes, self._now)
+        return running is None or any(names(holder, run) for holder in others for run in running)
+
+    def _by_elimination(
+        self, stay: Stay, found: dict[str, Claim], wanted: int, fleet: DeviceIndex
+    ) -> list[Claim]:
+        run = stay.run
+        nodes = [node for node in run.nodes if node not in {each.node for each in found.values()}]
+        seen = {node: fleet.on(node, run) for node in nodes}
+        if not seen or not all(seen.values()):
+            return []
+        counts = [self._surroundings.device_count(node) for node in nodes]
+        # A card that the exporter has lost could be this run's.
+        if any(
+            count not in (None, len(seen[node])) for node, count in zip(nodes, counts, strict=True)
+        ):
+            return []
+        claims = [
+            Claim(stay, each, node, Evidence.SOLE_TENANT) for node in nodes for each in seen[node]
+        ]
+        if stay.shares:
+            only = [
+                Claim(stay, each.device, each.node, Evidence.ONLY_CARD, None in counts)
+                for each in claims
+            ]
+            return only if len(claims) == len(nodes) else []
+        missing = wanted - len(found)
+        if len(claims) == missing and None not in counts:
+            return claims
+        if len(claims) < missing or any(fleet.others_named(stay, each.device) for each in claims):
+            return []
+        neighbours = self._surroundings.neighbours(stay, nodes, self._now)
+        known = neighbours is not None and self._surroundings.shows_all_runs(nodes)
+        if neighbours or not (known or len(claims) == missing):
+            return []
+        for claim in claims:
+            claim.assumed, claim.one_of_several = True, len(claims) > missing
+        return claims
+
+
+def _could_be(device: Device, uuid: str, slices: int) -> bool:
+    """By slices: the exporter and the scheduler can round an instance's memory differently."""
+    profile = mig_profile(device.profile)
+    return device.instance_uuid == uuid or (profile is not None and profile.slices == slices)

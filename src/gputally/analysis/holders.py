@@ -1,0 +1,114 @@
+"""Who holds each device now, from the scheduler's runs and the exporters' labels together."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from gputally.analysis.attribution import Attribution, Claim
+from gputally.analysis.device_index import Naming
+from gputally.analysis.figures import devices_held
+from gputally.analysis.stays import Stay, Surroundings
+from gputally.model.fleet import Node, Snapshot
+from gputally.model.node_names import NodeNames
+from gputally.model.readings import Device, Reading
+from gputally.model.runs import Phase, Run
+from gputally.model.telemetry import Latest
+
+
+class Tenant(Struct, frozen=True):
+    id: str
+    owner: str | None
+    gpus: float | None  # Of this one device.
+    assumed: bool = False
+
+
+class Tenancy(Struct):
+    node: str | None  # By the scheduler's name, if it knows the node.
+    tenants: list[Tenant] | None  # None: somebody holds a GPU of this node, and it may be this one.
+    listed: bool  # A scheduler says who is on the node, so no tenants means not allocated.
+
+
+def tenancies(latest: Latest, snapshots: Sequence[Snapshot], now: float) -> dict[str, Tenancy]:
+    """By Device.key."""
+    nodes = {node.name: node for snapshot in snapshots for node in snapshot.nodes}
+    runs = [
+        run
+        for snapshot in snapshots
+        for run in snapshot.runs or ()
+        if run.phase is Phase.HOLDING and run.gpus != 0
+    ]
+    namings = [
+        Naming(point.channel.device, point.channel.holder, now, now, 1)
+        for point in latest.points
+        if point.channel.reading is Reading.HELD and point.channel.holder
+    ]
+    stays = [Stay(run, now - 1, now + 1, now - 1) for run in runs]
+    surroundings = Surroundings(lambda: list(nodes.values()), lambda: runs)
+    claims = Attribution(stays, now, surroundings).claims(stays, latest.devices, namings)
+    claims = [claim for claim in claims if not claim.one_of_several]
+    claimed: defaultdict[str, list[Claim]] = defaultdict(list)
+    labelled: defaultdict[str, set[str]] = defaultdict(set)
+    for claim in claims:
+        claimed[claim.device.key].append(claim)
+    for naming in namings:
+        labelled[naming.device.key].add(naming.holder.id or "")
+    unplaced = _nodes_with_unplaced_gpus(nodes, stays, claims)
+    names = NodeNames(nodes, {each.address: each.name for each in nodes.values() if each.address})
+
+    def tenancy(device: Device) -> Tenancy:
+        node = names.find(device.node)
+        own = claimed[device.key]
+        tenants = _merged(own)
+        # The scheduler is the judge of a label that outlives its job.
+        if (node is None or node in unplaced) and all(claim.stay.shares for claim in own):
+            ids = sorted(labelled[device.key] - {tenant.id for tenant in tenants})
+            tenants += [Tenant(each, None, None if own else 1 / len(ids)) for each in ids]
+        node = node or next((claim.node for claim in own), None)
+        in_doubt = node in unplaced and not tenants
+        return Tenancy(node or device.node, None if in_doubt else tenants, node in nodes)
+
+    return {device.key: tenancy(device) for device in latest.devices}
+
+
+def _merged(claims: list[Claim]) -> list[Tenant]:
+    """The containers of a pod are one holder."""
+    tenants: dict[str, Tenant] = {}
+    for claim in claims:
+        run, gpus = claim.stay.run, _part(claim)
+        if (before := tenants.get(run.id)) and gpus is not None and before.gpus is not None:
+            gpus = min(1, gpus + before.gpus)
+        tenants[run.id] = Tenant(run.id, run.owner, gpus, claim.assumed)
+    return list(tenants.values())
+
+
+def _part(claim: Claim) -> float | None:
+    run = claim.stay.run
+    if not claim.stay.shares:
+        return 1
+    for grant in run.grants:
+        if claim.device.uuid in grant.uuids and grant.cards is not None:
+            return grant.cards / len(grant.uuids)
+    return None if run.cards is None else min(1, run.cards / (devices_held(run) or 1))
+
+
+def _nodes_with_unplaced_gpus(
+    nodes: dict[str, Node], stays: list[Stay], claims: list[Claim]
+) -> set[str]:
+    placed: defaultdict[Stay, int] = defaultdict(int)
+    for claim in claims:
+        placed[claim.stay] += 1
+    unplaced: set[str] = set()
+    runs_on: defaultdict[str, list[Run]] = defaultdict(list)
+    for stay in stays:
+        if placed[stay] < (1 if stay.shares else devices_held(stay.run) or 1):
+            unplaced.update(stay.run.nodes)
+        for name in stay.run.nodes:
+            runs_on[name].append(stay.run)
+    for name, node in nodes.items():
+        grants = [g for run in runs_on[name] for g in run.grants if g.node in (name, None)]
+        explained = sum(max(1, grant.gpus or 1) for grant in grants)
+        allocated = [stock.allocated for stock in node.stocks]
+        if None in allocated or sum(filter(None, allocated)) > explained:
+            unplaced.add(name)
+    return unplaced

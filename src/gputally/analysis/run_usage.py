@@ -1,0 +1,274 @@
+"""Each run's figures from a stream of chunks, be they raw samples or stored buckets."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+
+import polars as pl
+from msgspec import Struct
+
+from gputally.analysis.attribution import Attribution, Claim
+from gputally.analysis.cleaning import EMPTY_GIB
+from gputally.analysis.device_index import Naming, in_other_cluster
+from gputally.analysis.figures import devices_held
+from gputally.analysis.stays import Stay, Surroundings, label_keys, names
+from gputally.analysis.tally import Share, Sum, Tally
+from gputally.model.hostlist import natural_key
+from gputally.model.readings import HOST, Channel, Hardware, Reading
+from gputally.model.telemetry import Chunk
+from gputally.model.usage import Evidence, GpuUse, HostUse, Usage
+from gputally.model.window import Window
+
+FINER = (
+    Reading.ENGINE_ACTIVE_PCT,
+    Reading.SM_ACTIVE_PCT,
+    Reading.SM_OCCUPANCY_PCT,
+    Reading.TENSOR_ACTIVE_PCT,
+    Reading.DRAM_ACTIVE_PCT,
+    Reading.POWER_WATTS,
+)
+GPU_READINGS = frozenset(
+    {Reading.BUSY_PCT, Reading.MEM_USED_GIB, Reading.MEM_TOTAL_GIB, Reading.HELD, *FINER}
+)
+HOST_READINGS = frozenset(HOST)
+_RANKS = {evidence: rank for rank, evidence in enumerate(Evidence)}
+
+Sums = defaultdict[Reading, Sum]
+
+
+class _OnDevice(Struct, gc=False):
+    claim: Claim
+    card: Sums
+    own: Sums
+    signals: Counter[str]  # Seconds.
+    has_company: bool = False  # Another holder was seen on it.
+
+
+class _Account(Struct):
+    devices: dict[str, _OnDevice] = {}
+    hosts: dict[str | None, Sums] = {}
+
+
+def namings_in(chunk: Chunk) -> list[Naming]:
+    held = [place for place, each in enumerate(chunk.channels) if each.reading is Reading.HELD]
+    rows = (
+        chunk.spans.lazy()
+        .filter(pl.col("channel").is_in(held))
+        .group_by("channel")
+        .agg(pl.col("start").min(), pl.col("last_at").max(), pl.col("seconds").sum())
+        .sort("channel")
+        .collect()
+    )
+    channels = ((chunk.channels[place], rest) for place, *rest in rows.iter_rows())
+    return [Naming(each.device, each.holder, *rest) for each, rest in channels if each.holder]
+
+
+def usage_of(
+    stays: Sequence[Stay],
+    chunks: Iterable[Chunk],
+    now: float,
+    surroundings: Surroundings,
+    series_window: Window | None = None,
+) -> list[Usage]:
+    """One for each stay, in their order."""
+    attribution = Attribution(stays, now, surroundings)
+    tally = Tally(series_window)
+    waiting = sorted(stays, key=lambda stay: -stay.start)
+    accounts: dict[Stay, _Account] = {}
+    done: dict[Stay, Usage] = {}
+
+    def close(ended: list[Stay]) -> None:
+        held = [each for stay in ended for each in accounts[stay].devices.values()]
+        tally.close([sums[Reading.BUSY_PCT] for each in held for sums in (each.card, each.own)])
+        for stay in ended:
+            done[stay] = _usage(stay, accounts.pop(stay))
+            attribution.forget(stay)
+
+    for chunk in chunks:
+        while waiting and waiting[-1].start < chunk.window.end:
+            accounts[waiting.pop()] = _Account()
+        _add(chunk, accounts, attribution, tally)
+        close([stay for stay in accounts if stay.end <= chunk.window.end])
+    close(list(accounts))
+    return [done.get(stay) or Usage() for stay in stays]
+
+
+def _add(
+    chunk: Chunk, accounts: dict[Stay, _Account], attribution: Attribution, tally: Tally
+) -> None:
+    by_device: defaultdict[str, list[tuple[int, Channel]]] = defaultdict(list)
+    on_hosts: defaultdict[str | None, list[tuple[int, Channel]]] = defaultdict(list)
+    for place, channel in enumerate(chunk.channels):
+        if channel.device.hardware is Hardware.HOST and channel.holder:
+            on_hosts[channel.holder.id].append((place, channel))
+        elif channel.reading in GPU_READINGS and channel.reading is not Reading.HELD:
+            by_device[channel.device.key].append((place, channel))
+    namings = namings_in(chunk)
+    claims = attribution.claims(accounts, chunk.devices, namings)
+    shares: list[Share] = []
+    signals: list[tuple[int, Counter[str], str]] = []
+    for claim in claims:
+        stay, held = claim.stay, _enter(accounts[claim.stay], claim)
+        for place, channel in by_device[claim.device.key]:
+            holder, busy = channel.holder, channel.reading is Reading.BUSY_PCT
+            if holder and not (stay.shares and holder.pid is None and names(holder, stay.run)):
+                continue
+            if busy and not holder:
+                signals.append((len(shares), held.signals, channel.detail))
+            into = (held.own if holder else held.card)[channel.reading]
+            charted = busy or channel.reading is Reading.MEM_USED_GIB
+            shares.append(Share(into, place, stay.start, stay.settled_at, stay.end, busy, charted))
+    _notice_company(claims, namings, accounts)
+    for stay, account in accounts.items() if on_hosts else ():
+        shares += _host_shares(stay, account, on_hosts, attribution)
+    seconds = tally.add(chunk, shares)
+    for slot, counter, signal in signals:
+        counter[signal] += seconds[slot]  # type: ignore[assignment]
+
+
+def _enter(account: _Account, claim: Claim) -> _OnDevice:
+    held = account.devices.get(claim.device.key)
+    if held is None:
+        held = _OnDevice(claim, defaultdict(Sum), defaultdict(Sum), Counter())
+        account.devices[claim.device.key] = held
+    elif _RANKS[claim.evidence] <= _RANKS[held.claim.evidence]:
+        claim.named_seconds += held.claim.named_seconds
+        held.claim = claim
+    return held
+
+
+def _notice_company(
+    claims: list[Claim], namings: list[Naming], accounts: dict[Stay, _Account]
+) -> None:
+    named: defaultdict[str, list[Naming]] = defaultdict(list)
+    claimed: defaultdict[str, list[Stay]] = defaultdict(list)
+    for naming in namings:
+        named[naming.device.key].append(naming)
+    for claim in claims:
+        claimed[claim.device.key].append(claim.stay)
+    for claim in (each for each in claims if each.stay.shares):
+        stay, key = claim.stay, claim.device.key
+        times = [
+            (each.start, each.last_at + 1)
+            for each in named[key]
+            if not names(each.holder, stay.run)
+        ]
+        times += [(other.start, other.end) for other in claimed[key] if other is not stay]
+        accounts[stay].devices[key].has_company |= any(stay.overlap_seconds(*t) > 0 for t in times)
+
+
+def _host_shares(
+    stay: Stay,
+    account: _Account,
+    on_hosts: dict[str | None, list[tuple[int, Channel]]],
+    attribution: Attribution,
+) -> list[Share]:
+    run, shares = stay.run, []
+    for place, channel in (each for key in label_keys(run) for each in on_hosts.get(key, ())):
+        node = attribution.node_of(channel.device)
+        if node is None and len(run.nodes) <= 1 and not in_other_cluster(channel.device, run):
+            node = next(iter(run.nodes), channel.device.node)
+        elif node not in run.nodes:
+            continue
+        if channel.holder and names(channel.holder, run):
+            into = account.hosts.setdefault(node, defaultdict(Sum))[channel.reading]
+            shares.append(Share(into, place, stay.start, stay.start, stay.end))
+    return shares
+
+
+def _usage(stay: Stay, account: _Account) -> Usage:
+    held = sorted(
+        account.devices.values(),
+        key=lambda each: (_RANKS[each.claim.evidence], -each.claim.named_seconds),
+    )
+    wanted = devices_held(stay.run)
+    sure = [each for each in held if not each.claim.one_of_several]
+    if wanted and not stay.shares:  # A label can outlive its job, or an earlier attempt of it.
+        sure = sure[:wanted]
+    gpus = [_gpu_use(stay, each) for each in sure]
+    candidates = [_gpu_use(stay, each) for each in held if each.claim.one_of_several]
+    gpus += _pick(candidates, (wanted or 0) - len(gpus))
+    gpus.sort(
+        key=lambda gpu: (
+            natural_key(gpu.node or ""),
+            gpu.index or 0,
+            natural_key(gpu.instance or ""),
+        )
+    )
+    hosts = [_host_use(stay, node, account.hosts[node]) for node in sorted(account.hosts, key=str)]
+    return Usage(gpus=tuple(gpus), hosts=tuple(hosts))
+
+
+def _pick(candidates: list[GpuUse], count: int) -> list[GpuUse]:
+    """A node's sole tenant had the cards that were used and, if it held more, some unused ones."""
+    used = [gpu for gpu in candidates if gpu.util_peak_pct or (gpu.mem_peak_gib or 0) >= EMPTY_GIB]
+    if len(used) > count:
+        return []
+    # It may have had the card of which least is known, so that one stands for its unused cards.
+    unused = sorted((gpu for gpu in candidates if gpu not in used), key=lambda gpu: gpu.coverage)
+    for gpu in unused:
+        gpu.index = gpu.uuid = gpu.instance = None
+    return used + unused[: count - len(used)]
+
+
+def _gpu_use(stay: Stay, held: _OnDevice) -> GpuUse:
+    claim, device, card, own = held.claim, held.claim.device, held.card, held.own
+    # An exporter that measures holders lists them all, so a lone one has the card to itself.
+    alone = not stay.shares or (not held.has_company and any(s.seconds for s in own.values()))
+    busy, own_busy = _own_or_card(Reading.BUSY_PCT, held)
+    memory, own_memory = _own_or_card(Reading.MEM_USED_GIB, held)
+    limit = own[Reading.MEM_TOTAL_GIB].peak if own_memory else None
+    finer = {str(each): mean for each in FINER if (mean := card[each].mean) is not None}
+    signal = (
+        Reading.UTIL_PCT
+        if own_busy
+        else max(held.signals, key=held.signals.__getitem__, default=None)
+    )
+    return GpuUse(
+        node=claim.node or device.node,
+        index=device.index,
+        evidence=claim.evidence,
+        assumed=claim.assumed,
+        uuid=device.uuid,
+        instance=device.instance,
+        profile=device.profile,
+        model=device.model,
+        util_pct=busy.mean,
+        util_peak_pct=busy.peak,
+        util_p95_pct=None if busy.p95 is None or busy.peak is None else min(busy.p95, busy.peak),
+        coverage=min(1.0, round(busy.seconds / (stay.end - stay.start), 6)),
+        signal=str(signal) if busy.seconds else None,
+        whole_card=not (alone or own_busy) and bool(busy.seconds),
+        mem_whole_card=not (alone or own_memory) and bool(memory.seconds),
+        mem_peak_gib=memory.peak,
+        mem_mean_gib=memory.mean,
+        mem_total_gib=limit or card[Reading.MEM_TOTAL_GIB].peak,
+        finer=finer if finer and (alone or not own_busy) else None,
+        util_series=busy.series(),
+        mem_series=memory.series(),
+    )
+
+
+def _own_or_card(reading: Reading, held: _OnDevice) -> tuple[Sum, bool]:
+    own, card = held.own[reading], held.card[reading]
+    return (own, True) if own.seconds > card.seconds / 2 else (card, False)
+
+
+def _host_use(stay: Stay, node: str | None, sums: Sums) -> HostUse:
+    run, seconds = stay.run, stay.end - stay.start
+    cpu, memory = sums[Reading.CPUS_USED], sums[Reading.HOST_MEM_USED_GIB]
+    shared = sums[Reading.HOST_MEM_SHARED_GIB]
+    whole = len(run.nodes) <= 1
+    # A restarted container's cgroups overlap in time, and add up. Gaps are filled with the mean.
+    cpus_used = cpu.weighted / min(seconds, cpu.seconds) if cpu.seconds else None
+    return HostUse(
+        node=node,
+        cpus=sums[Reading.CPUS_ALLOWED].peak or (run.cpus if whole else None),
+        # Over the whole run, even if a window shows only a part: the two are divided later.
+        cpu_seconds=None if cpus_used is None else cpus_used * (run.elapsed_seconds or seconds),
+        mem_peak_gib=None if memory.peak is None else memory.peak + (shared.peak or 0),
+        mem_mean_gib=None if memory.mean is None else memory.mean + (shared.mean or 0),
+        mem_total_gib=sums[Reading.HOST_MEM_ALLOWED_GIB].peak
+        or (run.host_mem_gib if whole else None),
+        cpu_series=cpu.series(),
+        mem_series=memory.series(),
+    )

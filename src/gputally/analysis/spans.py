@@ -1,0 +1,209 @@
+"""Samples become spans: each stands until the next, and what is impossible is no reading."""
+
+from collections import defaultdict
+
+import polars as pl
+from msgspec.structs import replace
+
+from gputally.model.readings import Channel, Device, Reading
+from gputally.model.remarks import Remarks
+from gputally.model.telemetry import Samples
+
+LONE_SAMPLE_SECONDS = 30.0  # dcgm-exporter's own interval.
+_GAP_FACTOR = 2.5  # One missed scrape is bridged; two are a gap.
+_USUAL_LONGEST_SECONDS = 330  # Only a steady beat may be slower.
+_LONGEST_SECONDS = 960
+_NEAR_SECONDS = 20.0
+
+# The profiling counters of a MIG instance can read somewhat more than all the time.
+_OVERSHOOTING = (
+    Reading.ENGINE_ACTIVE_PCT,
+    Reading.SM_ACTIVE_PCT,
+    Reading.SM_OCCUPANCY_PCT,
+    Reading.TENSOR_ACTIVE_PCT,
+    Reading.DRAM_ACTIVE_PCT,
+)
+_TINY = 1e-9
+# The first ending that a reading's name has gives its bounds. 0 °C or 0 W is a missing sensor.
+_BOUNDS: dict[str, tuple[float, float]] = {
+    **{str(reading): (0, 200) for reading in _OVERSHOOTING},
+    Reading.TEMP_MARGIN_C: (-100, 150),
+    Reading.MEM_TOTAL_GIB: (_TINY, 4096),
+    Reading.HOST_MEM_ALLOWED_GIB: (_TINY, 2**17),
+    Reading.HOST_MEM_USED_GIB: (0, 2**17),
+    Reading.HOST_MEM_SHARED_GIB: (0, 2**17),
+    Reading.ENERGY_JOULES_TOTAL: (_TINY, 1e13),
+    Reading.CPUS_ALLOWED: (_TINY, 2**14),
+    Reading.CPUS_USED: (0, 2**14),
+    Reading.XID: (0, 1000),
+    "_pct": (0, 100 + 1e-6),
+    "_gib": (0, 4096),
+    "_c": (_TINY, 130),
+    "_watts": (1, 5000),
+    "_mhz": (1, 30_000),
+    "": (0, 1e15),
+}
+
+_value, _start, _channel = pl.col("value"), pl.col("start"), pl.col("channel")
+
+Group = tuple[Reading, bool]  # With True: the holders' own parts.
+
+
+class Sheet:
+    """One chunk's spans, as a frame for each group: `channel`, `at`, `start`, `end`, `value`.
+
+    `at` is the start on a line on which every device has a stretch of its own, so that one sorted
+    join finds what a device's other readings said at the same moment.
+    """
+
+    def __init__(self, samples: Samples, remarks: Remarks) -> None:
+        self.channels = _ordered({_as_rate(channel) for channel in samples.channels})
+        self.devices = sorted({*(c.device for c in self.channels), *samples.instances}, key=_key)
+        self._stride = samples.window.seconds + 1e5
+        self._origin = samples.window.start - 5e4
+        self._numbers = {device: number for number, device in enumerate(self.devices)}
+        self.groups: dict[Group, pl.DataFrame] = {}
+        timed = _timed(samples)
+        places = {channel: place for place, channel in enumerate(self.channels)}
+        of_series = pl.Series([places[_as_rate(c)] for c in samples.channels], dtype=pl.UInt32)
+        offsets = pl.Series([self.offset(c.device) for c in self.channels], dtype=pl.Float64)
+        # Whole series are put in order; single rows need to be only where series overlap.
+        blocks = (
+            timed.select(pl.col("series").rle())
+            .unnest("series")
+            .with_columns(channel=pl.lit(of_series).gather("value"), stop=pl.col("len").cum_sum())
+            .with_columns(first=pl.col("stop") - pl.col("len"))
+            .with_columns(start=pl.lit(timed["start"]).gather("first"))
+            .sort("channel", "start")
+        )
+        for group, (low, high) in _extents(self.channels).items():
+            rows = blocks.filter(_channel.is_between(low, high)).select(
+                pl.int_ranges("first", "stop", dtype=pl.UInt32).explode()
+            )
+            frame = timed[rows.to_series()].select(
+                pl.lit(of_series).gather("series").alias("channel"), "start", "end", "value"
+            )
+            frame = _merged(self._possible(frame, group, remarks))
+            self.groups[group] = frame.with_columns(at=pl.lit(offsets).gather("channel") + _start)
+
+    def get(self, reading: Reading, *, own: bool = False) -> pl.DataFrame:
+        return self.groups.get((reading, own), _NO_SPANS)
+
+    def offset(self, device: Device) -> float:
+        """What `at` adds to a time."""
+        return self._numbers[device] * self._stride - self._origin
+
+    def per_channel(self, values: list[float | None]) -> pl.Expr:
+        return pl.lit(pl.Series(values, dtype=pl.Float64)).gather("channel")
+
+    def derive(self, frame: pl.DataFrame, reading: Reading, detail: str = "") -> pl.DataFrame:
+        """The same spans, under new channels of another reading."""
+        sources = frame["channel"].rle().struct.field("value")
+        numbered = _channel.rle_id().cast(pl.UInt32) + len(self.channels)
+        self.channels += [
+            replace(self.channels[place], reading=reading, detail=detail) for place in sources
+        ]
+        return frame.with_columns(numbered)
+
+    def _possible(self, frame: pl.DataFrame, group: Group, remarks: Remarks) -> pl.DataFrame:
+        reading, own = group
+        if own and reading is Reading.UTIL_PCT:
+            # HAMi can put all of a pod's use on one card, and zeros on its others.
+            over = frame.filter(_value.is_between(100.5, 1e4))["channel"].unique()
+            distrusted = {self.channels[place].holder for place in over}
+            places = [n for n, each in enumerate(self.channels) if each.holder in distrusted]
+            frame = frame.filter(~_channel.is_in(places))
+        low, high = _BOUNDS.get(reading) or next(
+            bounds for ending, bounds in _BOUNDS.items() if reading.endswith(ending)
+        )
+        frame = frame.filter(_value.is_between(low, high))
+        if reading in _OVERSHOOTING and (frame["value"] > 100 + 1e-6).any():
+            remarks.note(f"Some {reading} readings were over 100, and count as 100.")
+        return frame.with_columns(_value.clip(0, 100)) if reading.endswith("_pct") else frame
+
+
+_NO_SPANS = pl.DataFrame(
+    schema={"channel": pl.UInt32} | dict.fromkeys(("start", "end", "value", "at"), pl.Float64)
+)
+
+
+def beside(spans: pl.DataFrame, others: pl.DataFrame, seconds: float = _NEAR_SECONDS) -> pl.Series:
+    """For each span, the nearest value of `others` on its device. Both are in order of `at`."""
+    if spans.is_empty() or others.is_empty():
+        return pl.repeat(None, spans.height, dtype=pl.Float64, eager=True)
+    return spans.select("at").join_asof(
+        others.select("at", "value"),
+        on="at",
+        strategy="nearest",
+        tolerance=seconds,
+        check_sortedness=False,
+    )["value"]
+
+
+def without_overlaps(spans: pl.DataFrame) -> pl.DataFrame:
+    """In order of `at`, each ending where the device's next begins."""
+    room = (pl.col("at").shift(-1) - pl.col("at")).round(3)
+    return spans.sort("at").with_columns(end=pl.min_horizontal("end", _start + room))
+
+
+def _key(device: Device) -> str:
+    return device.key
+
+
+def _as_rate(channel: Channel) -> Channel:
+    if channel.reading is Reading.CPU_SECONDS_TOTAL:
+        return replace(channel, reading=Reading.CPUS_USED)
+    return channel
+
+
+def _ordered(channels: set[Channel]) -> list[Channel]:
+    return sorted(
+        channels,
+        key=lambda c: (
+            c.reading,
+            c.holder is not None,
+            c.device.key,
+            c.detail,
+            c.holder and repr(c.holder),
+        ),
+    )
+
+
+def _extents(channels: list[Channel]) -> dict[Group, tuple[int, int]]:
+    places: defaultdict[Group, list[int]] = defaultdict(list)
+    for place, channel in enumerate(channels):
+        places[channel.reading, channel.holder is not None].append(place)
+    return {group: (each[0], each[-1]) for group, each in places.items()}
+
+
+def _timed(samples: Samples) -> pl.DataFrame:
+    """Lengths come from a series' own beat, before replicas are merged or blanks removed."""
+    series, time, gap, length = pl.col("series"), pl.col("time"), pl.col("gap"), pl.col("length")
+    to_next = time.shift(-1) - time
+    before = pl.when(series == series.shift(1))
+    beat = pl.max_horizontal(before.then(gap.shift(1)), gap.shift(-1))
+    steady = pl.when(gap <= _USUAL_LONGEST_SECONDS).then(_GAP_FACTOR).otherwise(1.1) * beat
+    timed = (
+        samples.frame.lazy()
+        .with_columns(
+            gap=pl.when(series == series.shift(-1), to_next <= _LONGEST_SECONDS).then(to_next)
+        )
+        .with_columns(length=pl.when(gap <= steady.fill_null(_USUAL_LONGEST_SECONDS)).then(gap))
+    )
+    counters = [n for n, c in enumerate(samples.channels) if c.reading is Reading.CPU_SECONDS_TOTAL]
+    if counters:
+        rate = pl.when(_value >= 0).then((_value.shift(-1) - _value) / length)
+        timed = timed.with_columns(
+            value=pl.when(series.is_in(counters)).then(rate).otherwise(_value)
+        )
+    stands = pl.coalesce(length, before.then(length.shift(1)), LONE_SAMPLE_SECONDS)
+    return timed.select(series, _value, start=time, end=time + stands).collect(engine="in-memory")
+
+
+def _merged(frame: pl.DataFrame) -> pl.DataFrame:
+    """Replicas, double scrapes and copies for each holder become one line of spans."""
+    same_channel = _channel == _channel.shift(-1)
+    following = pl.when(same_channel).then(_start.shift(-1))
+    if frame.select((following <= _start).any()).item():
+        frame = frame.sort("channel", "start", "value").filter((following > _start).fill_null(True))
+    return frame.with_columns(end=pl.min_horizontal("end", following))

@@ -1,0 +1,90 @@
+"""Opens telemetry, as the settings describe it, and cleans what it gives."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from msgspec.structs import replace
+
+from gputally.model.pseudonyms import Pseudonyms
+from gputally.model.remarks import Remarks
+from gputally.model.scheduler import Reply
+from gputally.model.telemetry import Chunk, Endpoint, Feed, Latest, Query, RawSeries, Telemetry
+from gputally.model.window import Window
+from gputally.reports.site import Site
+
+NO_TELEMETRY = (
+    "Name a Prometheus server with --prometheus URL, an exporter with --scrape URL, or a saved "
+    "scrape with --from FILE."
+)
+
+
+def connect(site: Site) -> Telemetry | None:
+    """What the settings name. Use `site.source(connect)`, so that it is opened once."""
+    settings, saved = site.settings, site.saved("telemetry")
+    if not (settings.prometheus or settings.scrape or saved):
+        return None
+    from gputally.sources.telemetry.feed import ExporterFeed
+    from gputally.sources.telemetry.settings import TelemetrySettings
+
+    feed = ExporterFeed(
+        site.config.section("telemetry", TelemetrySettings),
+        site.remarks,
+        site.now,
+        prometheus=settings.prometheus,
+        exporters=settings.scrape,
+        saved=saved,
+        timeout=settings.timeout,
+        progress=site.progress,
+    )
+    return cleaned(feed, site)
+
+
+def connect_or_local(site: Site) -> Telemetry | None:
+    """With nothing named, this machine's own cards. They have no history, so runs never use it."""
+    if (named := site.source(connect)) or site.offline:
+        return named
+    from gputally.sources.telemetry.nvml import open_local
+
+    feed = open_local(site.remarks, site.settings.timeout, site.now)
+    return cleaned(feed, site) if feed else None
+
+
+def cleaned(feed: Feed, site: Site) -> Telemetry:
+    from gputally.sources.telemetry.settings import TelemetrySettings
+
+    settings = site.config.section("telemetry", TelemetrySettings)
+    return CleanedFeed(feed, site.remarks, settings.stale_after)
+
+
+class CleanedFeed:
+    def __init__(self, feed: Feed, remarks: Remarks, stale_after_seconds: float) -> None:
+        self._feed = feed
+        self._remarks = remarks
+        self._stale_after = stale_after_seconds
+
+    def latest(self, query: Query) -> Latest:
+        from gputally.analysis.cleaning import latest, needed_for
+
+        samples = self._feed.recent(replace(query, readings=needed_for(query.readings)))
+        return latest(samples, self._remarks, query.readings, self._stale_after)
+
+    def history(self, query: Query, windows: Sequence[Window] | None) -> Iterator[Chunk]:
+        from gputally.analysis.cleaning import clean, needed_for
+
+        for samples in self._feed.samples(
+            replace(query, readings=needed_for(query.readings)), windows
+        ):
+            yield clean(samples, self._remarks, query.readings, self._stale_after)
+
+    def select(
+        self, metric: str, window: Window | None = None, matching: Mapping[str, str] | None = None
+    ) -> Iterator[RawSeries]:
+        return self._feed.select(metric, window, matching)
+
+    def evaluate(self, expression: str, at: float | None = None) -> list[RawSeries] | None:
+        return self._feed.evaluate(expression, at)
+
+    def endpoints(self) -> list[Endpoint]:
+        return self._feed.endpoints()
+
+    def record(self, window: Window, pseudonyms: Pseudonyms | None) -> list[Reply]:
+        return self._feed.record(window, pseudonyms)

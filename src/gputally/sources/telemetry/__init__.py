@@ -1,0 +1,1 @@
+"""Reads GPU exporters: through Prometheus, directly, or from saved files."""

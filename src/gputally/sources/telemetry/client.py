@@ -1,0 +1,236 @@
+"""HTTP for Prometheus and exporters: credentials, TLS, limits, retries and plain failures."""
+
+import ssl
+import time
+from collections.abc import Mapping
+from email.utils import parsedate_to_datetime
+from pathlib import Path
+
+import httpx
+import msgspec
+from msgspec import Struct
+
+from gputally import __version__
+from gputally.model.errors import SourceError, UsageError
+from gputally.sources.telemetry.settings import TelemetrySettings
+
+MAX_BODY_BYTES = 128 * 2**20
+_CONNECT_SECONDS = 5
+_FIRST_PAUSE_SECONDS = 0.25
+_LONGEST_PAUSE_SECONDS = 10
+_PASSING = (429, 500, 502, 503, 504)
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_TOO_LARGE = (
+    "too many samples",
+    "exceed",
+    "limit",
+    "timed out",
+    "timeout",
+    "deadline",
+    "too large",
+)
+_REMEDIES = {
+    401: "Set telemetry.token, or username and password.",
+    403: "Check telemetry.token and telemetry.tenant, and their rights.",
+    404: "Check the URL and its path prefix.",
+}
+
+
+class TooLargeError(SourceError):
+    """A shorter window may succeed."""
+
+
+class UnreachableError(SourceError):
+    """No other request to this server will fare better."""
+
+
+class _PassingError(SourceError):
+    pause_seconds = 0.0
+
+
+class Answer(Struct):
+    body: bytes
+    clock_ahead_seconds: float | None
+
+
+class _Failure(Struct):
+    error: str = ""
+
+
+def parse_url(text: str, option: str) -> httpx.URL:
+    try:
+        url = httpx.URL(text if "://" in text else f"http://{text}")
+        valid = url.scheme in ("http", "https") and url.host and (url.port or 0) < 2**16
+    except (httpx.InvalidURL, UnicodeError):
+        valid = False
+    if not valid:  # The text is not repeated, since it may hold a password.
+        raise UsageError(f"{option} needs a URL such as http://host:9090 or https://host/prefix.")
+    return url
+
+
+def without_secrets(url: httpx.URL) -> str:
+    return str(url.copy_with(userinfo=b"", query=None, fragment=None))
+
+
+def credentials(settings: TelemetrySettings) -> tuple[dict[str, str], httpx.Auth | None]:
+    headers = dict(settings.headers)
+    if token := settings.token or _read_secret(settings.token_file, "token-file"):
+        headers["Authorization"] = f"Bearer {token.strip()}"
+    if settings.tenant:
+        headers[settings.tenant_header] = settings.tenant
+    for name, value in headers.items():
+        if not (name + value).isascii() or not (name + value).isprintable() or " " in name:
+            raise UsageError(
+                f"telemetry: the {name!r} header would hold a line break or a character outside "
+                "ASCII. Check token, tenant and headers."
+            )
+    if not settings.username:
+        return headers, None
+    password = settings.password or _read_secret(settings.password_file, "password-file")
+    return headers, httpx.BasicAuth(settings.username, password)
+
+
+def _read_secret(path: str | None, key: str) -> str:
+    try:
+        return Path(path).expanduser().read_text(errors="replace").strip() if path else ""
+    except OSError as error:
+        raise UsageError(f"telemetry.{key}: cannot read {path}: {error.strerror}.") from None
+
+
+def _tls(settings: TelemetrySettings) -> ssl.SSLContext:
+    def path(name: str | None) -> Path | None:
+        return Path(name).expanduser() if name else None
+
+    key = "ca-file"
+    try:
+        context = ssl.create_default_context(cafile=path(settings.ca_file))
+        key = "client-cert and client-key"
+        if certificate := path(settings.client_cert):
+            context.load_cert_chain(certificate, path(settings.client_key), password=lambda: "")
+    except OSError as error:
+        raise UsageError(
+            f"telemetry.{key}: cannot be loaded ({error.strerror or error}). Name unencrypted PEM."
+        ) from None
+    if not settings.verify_tls:
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return context
+
+
+class Client:
+    """Safe to use from several threads. Redirects are not followed: they could leak a header."""
+
+    def __init__(self, settings: TelemetrySettings, urls: list[httpx.URL], timeout: float) -> None:
+        self._retries = settings.retries
+        self._timeout = timeout
+        near = all(url.host in _LOOPBACK for url in urls)
+        secure = any(url.scheme == "https" for url in urls)
+        headers = {"User-Agent": f"gputally/{__version__}"}
+        if near:  # Compression would only cost both sides time.
+            headers["Accept-Encoding"] = "identity"
+        self._http = httpx.Client(
+            # Loading the system's certificates is slow, and plain HTTP needs none.
+            verify=_tls(settings) if secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
+            timeout=httpx.Timeout(timeout, connect=min(timeout, _CONNECT_SECONDS)),
+            headers=headers,
+            trust_env=not near,
+        )
+
+    def __del__(self) -> None:
+        if hasattr(self, "_http"):
+            self._http.close()
+
+    def fetch(
+        self,
+        url: httpx.URL,
+        origin: str,
+        *,
+        form: Mapping[str, str | list[str]] | None = None,
+        headers: Mapping[str, str] | None = None,
+        auth: httpx.Auth | None = None,
+    ) -> Answer:
+        """A POST if there is a form."""
+        method = "GET" if form is None else "POST"
+        request = self._http.build_request(method, url, data=form, headers=headers)
+        attempt = 0
+        while True:
+            try:
+                return self._send(request, origin, auth)
+            except _PassingError as error:
+                if attempt == self._retries:
+                    raise UnreachableError(str(error)) from None
+                pause = max(error.pause_seconds, _FIRST_PAUSE_SECONDS * 2**attempt)
+                time.sleep(min(pause, _LONGEST_PAUSE_SECONDS))
+                attempt += 1
+
+    def _send(self, request: httpx.Request, origin: str, auth: httpx.Auth | None) -> Answer:
+        slow = f"{origin} did not answer within {self._timeout:g} s. Raise `timeout` if it is slow."
+        started = time.time()
+        try:
+            response = self._http.send(request, auth=auth or httpx.USE_CLIENT_DEFAULT, stream=True)
+            ahead = _clock_ahead_seconds(response)
+            body = bytearray()
+            try:
+                for piece in response.iter_bytes():
+                    body += piece
+                    if len(body) > MAX_BODY_BYTES:
+                        raise TooLargeError(f"{origin} sent more than {MAX_BODY_BYTES >> 20} MiB.")
+                    if time.time() > started + self._timeout:
+                        raise TooLargeError(slow)
+            finally:
+                response.close()
+        except httpx.ReadTimeout:
+            raise UnreachableError(slow) from None
+        except httpx.HTTPError as error:
+            raise _transport_failure(error, origin) from None
+        if not response.is_success:
+            raise _refusal(response, bytes(body), origin)
+        return Answer(bytes(body), ahead)
+
+
+def _clock_ahead_seconds(response: httpx.Response) -> float | None:
+    try:  # The header is cut to whole seconds.
+        return parsedate_to_datetime(response.headers["Date"]).timestamp() + 0.5 - time.time()
+    except (KeyError, ValueError):
+        return None
+
+
+def _transport_failure(error: httpx.HTTPError, origin: str) -> SourceError:
+    reason = str(error) or type(error).__name__
+    if "SSL" in reason or "CERTIFICATE" in reason:
+        return UnreachableError(
+            f"No secure connection to {origin}: {reason}. Check that it speaks https, and "
+            "telemetry.ca-file and client-cert."
+        )
+    if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError):
+        failure = UnreachableError if isinstance(error, httpx.ConnectTimeout) else _PassingError
+        return failure(f"Cannot reach {origin}: {reason}. Check the URL and that it is running.")
+    if isinstance(error, httpx.LocalProtocolError):  # Its text would quote the header.
+        return UnreachableError(f"A header for {origin} is malformed. Check telemetry.headers.")
+    return _PassingError(f"{origin} broke off its answer: {reason}. Check its log.")
+
+
+def _refusal(response: httpx.Response, body: bytes, origin: str) -> SourceError:
+    status = response.status_code
+    try:
+        said = msgspec.json.decode(body, type=_Failure).error
+    except ValueError:
+        said = ""
+    message = f"{origin} answered {status} {httpx.codes.get_reason_phrase(status)}"
+    if status in (401, 403):  # The body may repeat the credentials.
+        return UnreachableError(f"{message}. {_REMEDIES[status]}")
+    if response.has_redirect_location:
+        place = response.headers["Location"].partition("?")[0][:200]
+        return UnreachableError(f"{message}, to {place}. Give that URL, or credentials.")
+    message += f": {said[:300].rstrip('.')}." if said else "."
+    if status in (400, 413, 422, 500, 503) and any(word in said.lower() for word in _TOO_LARGE):
+        return TooLargeError(f"{message} Raise its limit, or narrow telemetry.selector.")
+    if status in (413, 422):
+        return TooLargeError(message)
+    if status in _PASSING:
+        error = _PassingError(f"{message} Check its log, and any proxy in between.")
+        wait = response.headers.get("Retry-After", "")
+        error.pause_seconds = float(wait) if wait.isascii() and wait.isdigit() else 0
+        return error
+    return SourceError(
+        f"{message} {_REMEDIES.get(status, 'Check the URL and telemetry.selector.')}"
+    )

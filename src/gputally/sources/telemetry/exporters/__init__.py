@@ -1,0 +1,67 @@
+"""One table of names and units for each exporter, and the site's own beside them."""
+
+from collections.abc import Collection
+
+from msgspec.structs import replace
+
+from gputally.model.errors import UsageError
+from gputally.model.readings import Reading
+from gputally.sources.telemetry.exporters import others
+from gputally.sources.telemetry.exporters.dcgm import DCGM
+from gputally.sources.telemetry.settings import TelemetrySettings, check_unit
+from gputally.sources.telemetry.table import Exporter, Labels, Metric
+
+
+class Tables:
+    def __init__(self, settings: TelemetrySettings) -> None:
+        self.node_labels = tuple(filter(None, [settings.labels.get("node")]))
+        self.by_name: dict[str, tuple[Exporter, Metric]] = {}
+        for table in (
+            DCGM,
+            others.CCE,
+            others.HAMI,
+            others.JOBSTATS,
+            others.JOBSTATS_CGROUP,
+            others.CADVISOR,
+            others.NVIDIA_SMI,
+            others.amd(settings.amd_prefix),
+            Exporter(name="this site's exporter", metrics=settings.mapped_metrics()),
+        ):
+            exporter = replace(table, labels=_with_site_labels(table.labels, settings.labels))
+            for name, metric in table.metrics.items():
+                if unit := settings.units.get(name):
+                    metric = replace(metric, unit=unit, mistaken_unit=None)
+                self.by_name[name] = exporter, metric
+        for name, unit in settings.units.items():
+            try:
+                check_unit(unit, self.by_name[name][1].reading or "")
+            except KeyError:
+                hint = "Check its spelling, or map it under telemetry.metrics"
+                raise UsageError(f"telemetry.units: {name!r} is no known metric. {hint}.") from None
+            except ValueError as error:
+                raise UsageError(f"telemetry.units: {name}: {error}.") from None
+
+    def names_for(self, readings: Collection[Reading]) -> list[str]:
+        """Also those that only describe devices, unless nothing of a GPU is wanted."""
+        found = [
+            name
+            for name, (_, metric) in self.by_name.items()
+            if any(each in readings for each in readings_of(metric))
+        ]
+        if all(self.by_name[name][0].about_hosts for name in found):
+            return found
+        return found + [name for name, (_, each) in self.by_name.items() if not readings_of(each)]
+
+
+def readings_of(metric: Metric) -> list[Reading]:
+    return [metric.reading] if metric.reading else list((metric.variants or {}).values())
+
+
+def metrics_for(reading: Reading) -> list[str]:
+    """dcgm-exporter's names for a reading, the long-standing one first."""
+    return [name for name, metric in DCGM.metrics.items() if metric.reading is reading]
+
+
+def _with_site_labels(usual: Labels, site: dict[str, str]) -> Labels:
+    added = {fact.replace("-", "_"): label for fact, label in site.items() if fact != "node"}
+    return replace(usual, **{fact: (label, *getattr(usual, fact)) for fact, label in added.items()})

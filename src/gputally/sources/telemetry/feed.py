@@ -1,0 +1,266 @@
+"""Samples from every way in at once: Prometheus, scrapes and saved files."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+
+import polars as pl
+
+from gputally.model.errors import SourceError
+from gputally.model.progress import Progress, silent
+from gputally.model.pseudonyms import Pseudonyms
+from gputally.model.readings import HOST, Reading
+from gputally.model.remarks import Remarks
+from gputally.model.scheduler import Reply
+from gputally.model.telemetry import Endpoint, Query, RawSeries, Samples
+from gputally.model.window import Window, iso_utc
+from gputally.sources.telemetry.client import Client, parse_url
+from gputally.sources.telemetry.exporters import Tables, readings_of
+from gputally.sources.telemetry.history import Reader, make_plan
+from gputally.sources.telemetry.prometheus import Prometheus
+from gputally.sources.telemetry.redact import anonymize
+from gputally.sources.telemetry.saved import QUERY
+from gputally.sources.telemetry.settings import TelemetrySettings
+from gputally.sources.telemetry.texts import Text, from_saved, scrape
+from gputally.sources.telemetry.translate import Translator
+from gputally.sources.telemetry.wire import Batch, encode_reply, end_to_end, side_by_side
+
+RECENT_SECONDS = 300  # As far as Prometheus itself looks back.
+MOST_RECORDED_SAMPLES = 5_000_000
+_RECORDED_SECONDS_AT_A_GO = 3600
+_QUERY_TIMEOUT_SECONDS = 130  # Prometheus gives up after 120, and says why.
+_SCRAPE_TIMEOUT_SECONDS = 10
+_NO_GPU_METRICS = "Run `gputally doctor`, or map another exporter under telemetry.metrics."
+
+
+class ExporterFeed:
+    def __init__(
+        self,
+        settings: TelemetrySettings,
+        remarks: Remarks,
+        now: float,
+        *,
+        prometheus: str | None = None,
+        exporters: Sequence[str] = (),
+        saved: Sequence[Reply] = (),
+        timeout: float | None = None,
+        progress: Progress = silent,
+    ) -> None:
+        self._settings = settings
+        self._remarks = remarks
+        self._now = now
+        self._saved = saved
+        self._timeout = timeout
+        self._progress = progress
+        self._tables = Tables(settings)
+        self._translator = Translator(settings, self._tables, remarks)
+        self._exporters = [parse_url(each, "--scrape") for each in exporters]
+        self._server = None
+        if prometheus:
+            url = parse_url(prometheus, "--prometheus")
+            client = Client(settings, [url], timeout or _QUERY_TIMEOUT_SECONDS)
+            self._server = Prometheus(url, client, settings)
+
+    def recent(self, query: Query) -> Samples:
+        whole = self._whole_for(query)
+        seconds = max(RECENT_SECONDS, self._settings.stale_after + 120)
+        window = Window(self._now - seconds, self._now)
+        batches = [batch for _, batch in self._read(query, [window], margin=0, progress=silent)]
+        batch = side_by_side([*batches, whole])
+        return self._translator.translate(batch, _extent(batch), query.readings)
+
+    def samples(self, query: Query, windows: Sequence[Window] | None) -> Iterator[Samples]:
+        whole = self._whole_for(query)
+        if windows is None:
+            windows = [_extent(whole)] if whole.labels else []
+        margin = self._settings.stale_after
+        reached = 0.0
+        for window, batch in self._read(query, windows, margin, self._progress):
+            reached = window.end
+            yield self._translate(batch, whole, window, query)
+        for window in windows if whole.labels else ():
+            if window.end > reached:
+                rest = Window(max(window.start, reached), window.end)
+                yield self._translate(side_by_side([]), whole, rest, query)
+
+    def select(
+        self, metric: str, window: Window | None = None, matching: Mapping[str, str] | None = None
+    ) -> Iterator[RawSeries]:
+        matching = matching or {}
+        whole = self._parse_texts(lambda name: name == metric).named(
+            lambda labels: all(
+                re.fullmatch(pattern, labels.get(label, "")) for label, pattern in matching.items()
+            )
+        )
+        newest = pl.col("time") == pl.col("time").max().over("series")
+        yield from (whole.within(window) if window else whole.where(newest)).series()
+        if self._server and window is None:
+            yield from self.evaluate(self._server.selector(metric, matching)) or ()
+        elif self._server and window:
+            failures = Remarks()
+            reader = Reader(self._server, {metric: matching}, failures, margin=0)
+            answered = False
+            for part, batch in reader.chunks([window], silent):
+                time = pl.col("time")
+                inside = (time >= part.start) & ((time < part.end) | (part.end == window.end))
+                answered |= bool(batch.labels)
+                yield from batch.where(inside).series()
+            for problem in failures.problems:
+                if not answered:
+                    raise SourceError(problem.message)
+                self._remarks.problem(problem.source, problem.message)
+
+    def evaluate(self, expression: str, at: float | None = None) -> list[RawSeries] | None:
+        if self._server is None:
+            return None
+        batch = self._server.evaluate(expression, self._now if at is None else at)
+        for doubt in batch.doubts:
+            self._remarks.problem(
+                "prometheus", f"{self._server.origin} gave a partial answer: {doubt}"
+            )
+        return list(batch.series())
+
+    def endpoints(self) -> list[Endpoint]:
+        found = []
+        if server := self._server:
+            endpoint = Endpoint(kind="prometheus", origin=server.url)
+            window = Window(self._now - RECENT_SECONDS, self._now)
+            try:
+                # The list of names is coarse in time, and ignores the site's selector.
+                names = server.present(list(self._tables.by_name), window)
+                counts = (f"count({server.selector(name, {})})" for name in names)
+                current = [bool(server.evaluate(each, self._now).labels) for each in counts]
+                endpoint.metrics = self._meanings(
+                    [n for n, c in zip(names, current, strict=True) if c]
+                )
+            except SourceError as error:
+                endpoint.error = str(error)
+            endpoint.clock_ahead_seconds = server.clock_ahead_seconds
+            found.append(endpoint)
+        for text in self._texts:
+            endpoint = Endpoint(
+                kind=text.kind, origin=text.origin, clock_ahead_seconds=text.clock_ahead_seconds
+            )
+            try:
+                labels = text.parse(self._tables.by_name.__contains__).labels
+                endpoint.metrics = self._meanings([each["__name__"] for each in labels])
+            except SourceError as error:
+                endpoint.error = str(error)
+            found.append(endpoint)
+        return found
+
+    def record(self, window: Window, pseudonyms: Pseudonyms | None) -> list[Reply]:
+        """Newest first, up to a size that can still be sent to somebody."""
+        batches, count, end = [self._whole], 0, window.end
+        while self._server and end > window.start and count < MOST_RECORDED_SAMPLES:
+            # Growing steps get through a quiet month quickly.
+            seconds = max(_RECORDED_SECONDS_AT_A_GO, (window.end - end) / 4)
+            part = Window(max(window.start, end - seconds), end)
+            failures = len(self._remarks.problems)
+            read = [batch for _, batch in self._read(Query(), [part], 0, silent, quiet=True)]
+            batches += read
+            count, end = count + sum(batch.frame.height for batch in read), part.start
+            if len(self._remarks.problems) > failures and not any(each.labels for each in read):
+                break
+        if count >= MOST_RECORDED_SAMPLES and end > window.start:
+            self._remarks.note(
+                f"Telemetry is recorded from {iso_utc(end)} on: more would be too large. Use "
+                "--until or telemetry.selector to choose another part."
+            )
+        batch = end_to_end(batches)
+        if pseudonyms:
+            batch = anonymize(batch, self._tables, self._settings, pseudonyms)
+        text = encode_reply(batch)
+        reply = Reply(source="telemetry", kind=QUERY, text=text, origin="the recorded telemetry")
+        return [reply] if batch.labels else []
+
+    def _read(
+        self,
+        query: Query,
+        windows: Sequence[Window],
+        margin: float,
+        progress: Progress,
+        *,
+        quiet: bool = False,
+    ) -> Iterator[tuple[Window, Batch]]:
+        if not (self._server and windows):
+            return
+        extent = Window(windows[0].start - margin, windows[-1].end)
+        names = self._tables.names_for(query.readings)
+        try:
+            plan = make_plan(self._server, self._tables, names, query, extent)
+        except SourceError as error:
+            self._remarks.problem("prometheus", str(error))
+            return
+        failures, empty = len(self._remarks.problems), True
+        reader = Reader(self._server, plan, self._remarks, margin)
+        for window, batch in reader.chunks(windows, progress) if plan else ():
+            empty &= not batch.labels
+            yield window, batch
+        if empty and not quiet and len(self._remarks.problems) == failures:
+            self._explain_silence(query, Window(windows[0].start, windows[-1].end))
+
+    def _explain_silence(self, query: Query, window: Window) -> None:
+        assert self._server
+        if Reading.UTIL_PCT in query.readings:
+            selected = " that match telemetry.selector" if self._settings.matchers else ""
+            self._remarks.problem(
+                "prometheus",
+                f"{self._server.origin} has no GPU samples{selected} from {iso_utc(window.start)} "
+                f"to {iso_utc(window.end)}. Check its retention, or run `gputally doctor`.",
+            )
+
+    def _translate(self, batch: Batch, whole: Batch, window: Window, query: Query) -> Samples:
+        if whole.labels:
+            margin = self._settings.stale_after
+            near = whole.within(Window(window.start - margin, window.end + margin))
+            batch = side_by_side([batch, near])
+        return self._translator.translate(batch, window, query.readings)
+
+    def _meanings(self, names: list[str]) -> dict[str, Reading]:
+        return {n: r for n in names for r in readings_of(self._tables.by_name[n][1])[:1]}
+
+    @cached_property
+    def _texts(self) -> list[Text]:
+        texts = from_saved(self._saved)
+        if self._exporters:
+            timeout = self._timeout or _SCRAPE_TIMEOUT_SECONDS
+            client = Client(self._settings, self._exporters, timeout)
+            texts += scrape(client, self._exporters, self._now)
+        return texts
+
+    @cached_property
+    def _whole(self) -> Batch:
+        return self._parse_texts(self._tables.by_name.__contains__, expected=True)
+
+    def _whole_for(self, query: Query) -> Batch:
+        """A GPU's unwanted metrics are kept: they are here already, and show that it exists."""
+        if query.readings.isdisjoint(HOST):
+            tables = self._tables.by_name
+            return self._whole.named(lambda labels: not tables[labels["__name__"]][0].about_hosts)
+        return self._whole
+
+    def _parse_texts(self, wanted: Callable[[str], bool], *, expected: bool = False) -> Batch:
+        batches = []
+        for text in self._texts:
+            source = "exporter" if text.kind == "scrape" else "file"
+            with self._remarks.tolerating(source):
+                batch = text.parse(wanted)
+                batches.append(batch)
+                for doubt in batch.doubts:
+                    self._remarks.problem(source, f"{text.origin} is incomplete: {doubt}.")
+                if (
+                    expected
+                    and not batch.labels
+                    and "kube_" not in (text.reply.text if text.reply else "")
+                ):
+                    raise SourceError(f"{text.origin} holds no GPU metrics. {_NO_GPU_METRICS}")
+        batch = end_to_end(batches)
+        if expected:
+            return batch.named(lambda labels: labels["__name__"] in self._tables.by_name)
+        return batch
+
+
+def _extent(batch: Batch) -> Window:
+    times = batch.frame.select(start=pl.col("time").min(), end=pl.col("time").max() + 1)
+    return Window(*times.fill_null(0).row(0))

@@ -1,0 +1,24 @@
+"""Knows saved telemetry by its content."""
+
+import re
+
+from gputally.model.scheduler import Reply
+
+TEXT = "exporter-text"
+QUERY = "query-reply"
+
+_HEAD = 4096
+_SAMPLE = re.compile(
+    r'^(?:# (?:HELP|TYPE) [\w:]+ |[a-zA-Z_:][\w:]*\{\w+="|\{"[\w.:]+"[,}]|\w+_\w+ [-+\d.e]+\r?$)',
+    re.MULTILINE,
+)
+_QUERY_REPLY = re.compile(r'"resultType"\s*:|"status"\s*:\s*"error"|"errorType"\s*:')
+
+
+def recognize(text: str, origin: str) -> list[Reply]:
+    head = text[:_HEAD].lstrip()
+    if head.startswith("{") and _QUERY_REPLY.search(head + text[-_HEAD:]):
+        return [Reply(source="telemetry", kind=QUERY, text=text, origin=origin)]
+    if _SAMPLE.search(head):
+        return [Reply(source="telemetry", kind=TEXT, text=text, origin=origin)]
+    return []

@@ -1,0 +1,75 @@
+"""Telemetry that comes whole: scrapes of exporters, and saved files."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+from msgspec import Struct
+
+from gputally.model.encoding import decode_text
+from gputally.model.errors import SourceError
+from gputally.model.scheduler import Reply
+from gputally.sources.telemetry.client import Client, without_secrets
+from gputally.sources.telemetry.saved import QUERY, TEXT
+from gputally.sources.telemetry.wire import Batch, is_web_page, parse_reply, parse_text
+
+_SCRAPES_AT_ONCE = 32
+
+
+class Text(Struct):
+    kind: str  # scrape or saved.
+    origin: str
+    reply: Reply | None = None
+    error: str | None = None
+    clock_ahead_seconds: float | None = None
+
+    def parse(self, wanted: Callable[[str], bool]) -> Batch:
+        """The series of the wanted metrics."""
+        reply = self.reply
+        if reply is None:
+            raise SourceError(self.error)
+        if reply.kind == QUERY:
+            batch = parse_reply(reply.text.encode(errors="replace"), self.origin)
+            return batch.named(lambda labels: wanted(labels.get("__name__", "")))
+        batch = parse_text(reply.text, self.origin, reply.taken_at or 0, wanted)
+        if target := reply.details.get("instance"):
+            batch.labels = [{"instance": target} | labels for labels in batch.labels]
+        if reply.details.get("torn"):
+            batch.doubts = [*batch.doubts, "its last line is cut off"]
+        return batch
+
+
+def scrape(client: Client, urls: Sequence[httpx.URL], now: float) -> list[Text]:
+    def one(url: httpx.URL) -> Text:
+        url = url.copy_with(path="/metrics") if url.path == "/" else url
+        origin = without_secrets(url)
+        try:
+            answer = client.fetch(url, f"the exporter at {origin}")
+        except SourceError as error:
+            return Text("scrape", origin, error=str(error)[0].upper() + str(error)[1:])
+        text = decode_text(answer.body)
+        details = {"instance": url.netloc.decode()}
+        # The format ends in a line feed. Without one, a last value of 9 may have been 95.
+        if text.strip() and not text.endswith(("\n", "# EOF")) and not is_web_page(text):
+            text, details["torn"] = text.rpartition("\n")[0], "yes"
+        reply = Reply(source="telemetry", kind=TEXT, text=text, taken_at=now, details=details)
+        return Text("scrape", origin, reply, clock_ahead_seconds=answer.clock_ahead_seconds)
+
+    with ThreadPoolExecutor(_SCRAPES_AT_ONCE) as pool:
+        return list(pool.map(one, urls))
+
+
+def from_saved(replies: Sequence[Reply]) -> list[Text]:
+    """Exporter text has no time but its file's. Beside a saved instant, it takes that one's."""
+    instants: list[float] = []
+    for reply in replies:
+        if reply.kind == QUERY and '"vector"' in reply.text[:1000]:
+            try:
+                frame = parse_reply(reply.text.encode(errors="replace"), reply.origin).frame
+            except SourceError:  # Reported when it is read.
+                continue
+            instants += frame["time"].top_k(1).to_list()
+    for reply in replies:
+        if instants and reply.kind == TEXT:
+            reply.taken_at = max(instants)
+    return [Text("saved", reply.origin, reply) for reply in replies]

@@ -1,0 +1,274 @@
+"""Series in their exporters' words become channels and samples in ours. No I/O."""
+
+from collections import defaultdict
+from collections.abc import Collection
+
+import polars as pl
+from msgspec import Struct
+
+from gputally.model.readings import ACTIVITY, PER_INSTANCE, Channel, Holder, Reading
+from gputally.model.remarks import Remarks
+from gputally.model.telemetry import Samples
+from gputally.model.window import Window
+from gputally.sources.telemetry.exporters import Tables
+from gputally.sources.telemetry.labels import Directory, Identity, LabelReader
+from gputally.sources.telemetry.settings import TelemetrySettings
+from gputally.sources.telemetry.table import UNITS, Exporter, Metric
+from gputally.sources.telemetry.wire import Batch
+
+# DCGM's blank, not found, not supported and no permission, for 32-bit integers and doubles. Real
+# counters pass these numbers, so only the 64-bit ones can be told by their size.
+_BLANKS = [float(blank + kind) for blank in (0x7FFFFFF0, 2**47) for kind in range(4)]
+_BLANK_FROM = 9e18
+_PER_POD = (Reading.UTIL_PCT, Reading.MEM_USED_GIB)
+
+_series, _time, _value = pl.col("series"), pl.col("time"), pl.col("value")
+
+
+class _Series(Struct, gc=False):
+    place: int
+    labels: dict[str, str]
+    exporter: Exporter
+    metric: Metric
+    identity: Identity
+    count: int
+    last_at: float
+
+    @property
+    def target(self) -> tuple[str, str | None, str | None]:
+        """One metric of one exporter."""
+        return self.labels["__name__"], self.labels.get("instance"), self.identity.device.node
+
+
+class Translator:
+    def __init__(self, settings: TelemetrySettings, tables: Tables, remarks: Remarks) -> None:
+        self._settings = settings
+        self._tables = tables
+        self._remarks = remarks
+        self._rescaled: set[tuple[str, str | None, str | None]] = set()
+
+    def translate(self, batch: Batch, window: Window, readings: Collection[Reading]) -> Samples:
+        frame = _without_blanks(batch.frame)
+        found = self._identify(batch)
+        directory = Directory(each.identity for each in found)
+        self._read_minor_numbers(found, frame, directory)
+        self._notice_mistaken_units(found, frame)
+        per_pod = _per_pod_series(found, frame)
+        out = _Output(len(batch.labels))
+        holdings: dict[tuple[Channel, str | None, str | None], _Series] = {}
+        devices = {each.identity.device for each in found}
+        resolved = {each: (directory.device(each), directory.card(each)) for each in devices}
+        for each in found:
+            device, card = resolved[each.identity.device]
+            own = each.metric.own or each.identity.own or each.place in per_pod
+            holder = each.identity.holder if own or each.exporter.names_holders else None
+            reading, detail = _reading(each)
+            if each.metric.names_job:
+                out.job_gauges[each.place] = Channel(device, Reading.HELD)
+            elif reading and own and holder:
+                out.add(each.place, Channel(device, reading, holder, detail), self._unit(each))
+            elif reading and not own and not _is_filler(each, reading):
+                on_card = reading not in PER_INSTANCE or _is_card_wide(each, reading)
+                channel = Channel(card if on_card else device, reading, None, detail)
+                out.add(each.place, channel, self._unit(each))
+            if holder and holder.id and not each.exporter.about_hosts:
+                named = Channel(device, Reading.HELD, _without_process(holder))
+                key = named, each.labels.get("instance"), each.labels.get("job")
+                if key not in holdings or each.count > holdings[key].count:
+                    holdings[key] = each
+        held = [(each.place, key[0]) for key, each in holdings.items()]
+        samples = out.samples(frame, window, held if Reading.HELD in readings else [])
+        samples.instances = {
+            resolved[each.identity.device][0]: each.last_at
+            for each in found
+            if each.identity.device.instance is not None
+        }
+        return samples
+
+    def _unit(self, series: _Series) -> str:
+        mistaken = series.metric.mistaken_unit
+        return mistaken if mistaken and series.target in self._rescaled else series.metric.unit
+
+    def _identify(self, batch: Batch) -> list[_Series]:
+        """Those that we understand, in the order of their last samples."""
+        reader = LabelReader(self._settings, batch.labels)
+        extents = batch.frame.group_by("series").agg(pl.len(), _time.max()).sort("time", "series")
+        identities: dict[tuple[object, ...], Identity | None] = {}
+        found, nameless = [], {}
+        for place, count, last_at in extents.iter_rows():
+            labels = batch.labels[place]
+            name = labels.get("__name__", "")
+            if name not in self._tables.by_name:
+                continue
+            exporter, metric = self._tables.by_name[name]
+            key = exporter, *(labels | {"__name__": ""}).items()
+            if key not in identities:
+                identities[key] = reader.identify(labels, exporter)
+            if identity := identities[key]:
+                found.append(_Series(place, labels, exporter, metric, identity, count, last_at))
+            else:
+                nameless[exporter] = name
+        self._explain(nameless, {each.exporter for each in found})
+        # cAdvisor repeats some containers without their image.
+        imaged = {each.identity.holder for each in found if each.labels.get("image")}
+        return [
+            each
+            for each in found
+            if not each.exporter.about_hosts
+            or each.labels.get("image")
+            or each.identity.holder not in imaged
+        ]
+
+    def _explain(self, nameless: dict[Exporter, str], understood: set[Exporter]) -> None:
+        for exporter, name in nameless.items():
+            if exporter in understood:
+                continue
+            facts = ("job", "pod") if exporter.about_hosts else ("uuid", "index")
+            wanted = [label for fact in facts for label in getattr(exporter.labels, fact)]
+            self._remarks.note(
+                f"{name} is left out: it has none of the labels {', '.join(wanted)}. Name the "
+                f"right one under telemetry.labels, as {' or '.join(facts)}."
+            )
+
+    def _read_minor_numbers(
+        self, found: list[_Series], frame: pl.DataFrame, directory: Directory
+    ) -> None:
+        minors = {e.place: e for e in found if e.metric.reading is Reading.MINOR_NUMBER}
+        if minors:
+            rows = frame.filter(_series.is_in(list(minors)), _value.is_between(0, 255))
+            for place, minor in rows.group_by("series").agg(_value.last()).iter_rows():
+                directory.set_minor(minors[place].identity.device, int(minor))
+
+    def _notice_mistaken_units(self, found: list[_Series], frame: pl.DataFrame) -> None:
+        # A pod's own ratio can pass 1, so it is no witness.
+        suspects = {e.place: e for e in found if e.metric.mistaken_unit and "vgpu" not in e.labels}
+        if not suspects:
+            return
+        fraction, whole = (_value > 0) & (_value < 1), (_value >= 2) & (_value <= 100)
+        signs = (
+            frame.lazy()
+            .group_by("series")
+            .agg(fraction=fraction.any(), whole=whole.any())
+            .filter(_series.is_in(list(suspects)))
+            .collect()
+        )
+        shown: defaultdict[tuple[str, str | None, str | None], set[str]] = defaultdict(set)
+        for place, has_fraction, has_whole in signs.iter_rows():
+            shown[suspects[place].target] |= {"ratio"} if has_fraction else set()
+            shown[suspects[place].target] |= {"percent"} if has_whole else set()
+        for target, units in shown.items():
+            name = target[0]
+            metric = self._tables.by_name[name][1]
+            if units == {metric.mistaken_unit}:
+                self._rescaled.add(target)
+                self._remarks.note(
+                    f"{name} should be a {metric.unit}, but its values are those of a "
+                    f"{metric.mistaken_unit}, and are read as such. To settle it, set "
+                    f"telemetry.units: {{{name}: {metric.mistaken_unit}}}."
+                )
+            elif metric.unit in units:
+                self._rescaled.discard(target)
+
+
+class _Output:
+    def __init__(self, series_count: int) -> None:
+        self.job_gauges: dict[int, Channel] = {}
+        self._channels: list[Channel] = []
+        self._places: list[int | None] = [None] * series_count
+        self._factors = [1.0] * series_count
+        self._offsets = [0.0] * series_count
+
+    def add(self, place: int, channel: Channel, unit: str) -> None:
+        self._places[place] = len(self._channels)
+        self._factors[place], self._offsets[place] = UNITS[unit].factor, UNITS[unit].offset
+        self._channels.append(channel)
+
+    def samples(
+        self, frame: pl.DataFrame, window: Window, held: list[tuple[int, Channel]]
+    ) -> Samples:
+        value = _value * _by_series(self._factors, pl.Float64())
+        if any(self._offsets):
+            value += _by_series(self._offsets, pl.Float64())
+        parts = [frame.select(self._renumbered(), _time, value).drop_nulls("series")]
+        self._places = [None] * len(self._places)
+        for place, channel in held:
+            self.add(place, channel, "plain")
+        if held:
+            parts.append(frame.select(self._renumbered(), _time, value=1.0).drop_nulls("series"))
+        if self.job_gauges:
+            parts.append(self._jobs(frame))
+        return Samples(window=window, channels=self._channels, frame=pl.concat(parts, rechunk=True))
+
+    def _renumbered(self) -> pl.Expr:
+        return _by_series(self._places, pl.UInt32()).alias("series")
+
+    def _jobs(self, frame: pl.DataFrame) -> pl.DataFrame:
+        """Each stretch of one job id becomes a series, as if the id had been a label."""
+        rows = frame.filter(_series.is_in(list(self.job_gauges)), _value.is_between(1, 2**53))
+        stretch = pl.struct("series", "value").rle_id().cast(pl.UInt32) + len(self._channels)
+        rows = rows.with_columns(stretch=stretch)
+        for place, job in (
+            rows.unique("stretch", maintain_order=True).select(_series, _value).rows()
+        ):
+            device = self.job_gauges[place].device
+            self._channels.append(Channel(device, Reading.HELD, Holder(job=str(int(job)))))
+        return rows.select(pl.col("stretch").alias("series"), _time, value=1.0)
+
+
+def _by_series(values: list[float] | list[int | None], dtype: pl.DataType) -> pl.Expr:
+    return pl.lit(pl.Series(values, dtype=dtype)).gather("series")
+
+
+def _without_blanks(frame: pl.DataFrame) -> pl.DataFrame:
+    blank = (_value >= _BLANK_FROM) | pl.any_horizontal(_value == each for each in _BLANKS)
+    return frame.with_columns(pl.when(~blank).then(_value))
+
+
+def _without_process(holder: Holder) -> Holder:
+    if holder.pid is None:
+        return holder
+    return Holder(
+        job=holder.job, namespace=holder.namespace, pod=holder.pod, container=holder.container
+    )
+
+
+def _reading(series: _Series) -> tuple[Reading | None, str]:
+    metric = series.metric
+    if not (metric.detail_labels or series.identity.link):
+        return metric.reading, metric.detail
+    parts = tuple(series.labels.get(label, "") for label in metric.detail_labels)
+    if metric.variants:
+        return metric.variants.get(tuple(part.lower() for part in parts)), ""
+    return metric.reading, " ".join(filter(None, (metric.detail, *parts, series.identity.link)))
+
+
+def _is_card_wide(series: _Series, reading: Reading) -> bool:
+    return series.identity.card_wide and reading in ACTIVITY
+
+
+def _is_filler(series: _Series, reading: Reading) -> bool:
+    """A partitioned AMD card reports itself on partition 0, and zeros on the others."""
+    if not series.identity.card_wide or series.identity.device.instance == "0":
+        return False
+    return reading in ACTIVITY or reading not in PER_INSTANCE
+
+
+def _per_pod_series(found: list[_Series], frame: pl.DataFrame) -> set[int]:
+    """Series of a time-sliced card that hold a pod's own value, and not a copy of the card's.
+
+    Their labels look the same. Only the exporters that measure pods also give the card a series
+    of its own in the same scrape.
+    """
+    if not any("vgpu" in each.labels for each in found):
+        return set()
+    rows = [
+        (each.place, f"{each.target}{each.identity.device.key}", "vgpu" in each.labels)
+        for each in found
+        if each.metric.reading in _PER_POD and ("vgpu" in each.labels or not each.identity.holder)
+    ]
+    schema = {"series": pl.UInt32, "metric": pl.String, "sharer": pl.Boolean}
+    samples = frame.join(pl.DataFrame(rows, schema=schema, orient="row"), on="series")
+    beside_card = samples.filter("sharer").join(
+        samples.filter(~pl.col("sharer")), on=["metric", "time"], how="semi"
+    )
+    return set(beside_card["series"].unique())

@@ -1,0 +1,232 @@
+"""The two wire formats, exporter text and query replies, as one frame of samples. No I/O."""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import msgspec
+import polars as pl
+from msgspec import Raw, Struct, field
+
+from gputally.model.errors import SourceError
+from gputally.model.telemetry import RawSeries
+from gputally.model.window import Window
+
+SCHEMA = {"series": pl.UInt32, "time": pl.Float64, "value": pl.Float64}
+_LATEST_SECONDS = 1e11  # Above this a timestamp is in milliseconds.
+
+_QUOTED = r'"(?:[^"\\]|\\.)*"'
+_LINE = re.compile(
+    rf'([a-zA-Z_:][\w:]*)?\s*(?:\{{((?:[^"}}]|{_QUOTED})*+)\}}\s*|\s)([^\s#]+)(?:\s+(-?[\d.e+]+))?'
+    r"\s*(?:#.*)?"
+)
+_LABEL = re.compile(rf"\s*([a-zA-Z_]\w*|{_QUOTED})\s*(?:=\s*({_QUOTED})\s*)?(?:,|$)")
+_ESCAPES = {"\\n": "\n", '\\"': '"', "\\\\": "\\"}
+
+
+class Batch(Struct):
+    """Series in their exporters' own words."""
+
+    labels: list[dict[str, str]]
+    frame: pl.DataFrame  # As SCHEMA. The rows of one series are together, oldest first.
+    doubts: list[str] = []  # Why it may be incomplete.
+
+    def within(self, window: Window) -> "Batch":
+        return self.where(pl.col("time").is_between(window.start, window.end))
+
+    def named(self, wanted: Callable[[dict[str, str]], bool]) -> "Batch":
+        places = [place for place, labels in enumerate(self.labels) if wanted(labels)]
+        return self.where(pl.col("series").is_in(places))
+
+    def where(self, condition: pl.Expr) -> "Batch":
+        frame = self.frame.filter(condition)
+        kept = frame["series"].unique(maintain_order=True)
+        frame = frame.with_columns(pl.col("series").rle_id().cast(pl.UInt32))
+        return Batch([self.labels[place] for place in kept], frame, self.doubts)
+
+    def series(self) -> Iterator[RawSeries]:
+        grouped = self.frame.fill_null(math.nan).group_by("series", maintain_order=True).all()
+        for place, times, values in grouped.iter_rows():
+            yield RawSeries(self.labels[place], list(zip(times, values, strict=True)))
+
+
+def side_by_side(batches: Iterable[Batch]) -> Batch:
+    labels: list[dict[str, str]] = []
+    frames = [pl.DataFrame(schema=SCHEMA)]
+    doubts = []
+    for batch in batches:
+        frames.append(batch.frame.with_columns(pl.col("series") + len(labels)))
+        labels += batch.labels
+        doubts += batch.doubts
+    return Batch(labels, pl.concat(frames, rechunk=True), doubts)
+
+
+def end_to_end(batches: Sequence[Batch]) -> Batch:
+    """Pieces of the same series become one series, without the samples that they repeat."""
+    whole = side_by_side(batches)
+    places: dict[frozenset[tuple[str, str]], int] = {}
+    joined = [places.setdefault(frozenset(each.items()), len(places)) for each in whole.labels]
+    if len(places) == len(joined):
+        return whole
+    frame = (
+        whole.frame.with_columns(
+            pl.lit(pl.Series(joined, dtype=pl.UInt32)).gather("series").alias("series")
+        )
+        .unique(["series", "time"], keep="last")
+        .sort("series", "time")
+    )
+    return Batch([dict(labels) for labels in places], frame, whole.doubts)
+
+
+class _Result(Struct, gc=False):
+    metric: dict[str, str] = {}
+    values: Raw = Raw(b"")
+    value: Raw = Raw(b"")
+
+
+class _Data(Struct):
+    result: Raw
+    kind: str = field(name="resultType", default="")
+
+
+class _Envelope(Struct):
+    status: str
+    data: Raw = Raw(b"null")
+    error: str = "no reason given"
+    warnings: list[str] | None = None
+    partial: bool = field(name="isPartial", default=False)
+
+
+def open_envelope(body: bytes, origin: str) -> tuple[Raw, list[str]]:
+    """The data of any answer of the query API, and why it may be incomplete."""
+    try:
+        envelope = msgspec.json.decode(body, type=_Envelope)
+    except (ValueError, RecursionError) as error:
+        if not body.strip():
+            what = "an empty answer"
+        elif is_web_page(body[:200].decode(errors="replace")):
+            what = "a web page, not the query API's JSON"
+        else:
+            what = f"an answer that is cut off or not the query API's JSON ({error})"
+        raise SourceError(
+            f"{origin} gave {what}. Check the URL, its path prefix, and any proxy or login page "
+            "in between."
+        ) from None
+    if envelope.status != "success":
+        raise SourceError(f"{origin} reports an error: {envelope.error[:300]}")
+    doubts = [warning[:300] for warning in envelope.warnings or ()]
+    return envelope.data, doubts + ["some of its storage did not answer"] * envelope.partial
+
+
+def parse_reply(body: bytes, origin: str) -> Batch:
+    """An answer of /api/v1/query or /api/v1/query_range."""
+    raw, doubts = open_envelope(body, origin)
+    try:
+        data = msgspec.json.decode(raw, type=_Data)
+        if data.kind == "scalar":
+            results = [_Result(value=data.result)]
+        else:
+            results = msgspec.json.decode(data.result, type=list[_Result] | None) or []
+        frame = _read_pairs([bytes(each.values or each.value) for each in results])
+    except (ValueError, RecursionError, pl.exceptions.PolarsError) as error:
+        reason = str(error).splitlines()[0]
+        raise SourceError(f"{origin} gave no readable series ({reason}). Check the URL.") from None
+    return Batch([each.metric for each in results], frame, doubts)
+
+
+def _read_pairs(arrays: list[bytes]) -> pl.DataFrame:
+    """JSON's `[[1,"2"],[3,"4"]]` is nearly CSV, which Polars reads without Python objects."""
+    rows = [array.translate(None, b'[" \t\r\n').rstrip(b"]") for array in arrays]
+    counts = [text.count(b"]") + 1 if text else 0 for text in rows]
+    if not any(counts):
+        return pl.DataFrame(schema=SCHEMA)
+    pairs = pl.read_csv(
+        b"," + b"],".join(filter(None, rows)) + b"]",
+        has_header=False,
+        eol_char="]",
+        quote_char=None,
+        schema={"comma": pl.Boolean, "time": pl.Float64, "value": pl.Float64},
+        ignore_errors=True,
+    )
+    places = pl.DataFrame({"count": counts}).with_row_index("series").filter(pl.col("count") > 0)
+    series = places.select(pl.col("series").repeat_by("count").explode())["series"]
+    return pairs.select(series, "time", "value").filter(pl.col("time").is_finite())
+
+
+def is_web_page(text: str) -> bool:
+    return text.lstrip().startswith("<")
+
+
+def parse_text(
+    text: str, origin: str, taken_at: float, wanted: Callable[[str], bool] = lambda _: True
+) -> Batch:
+    """Prometheus' text format or OpenMetrics. Samples without a time get `taken_at`."""
+    if is_web_page(text):
+        raise SourceError(f"{origin} gave a web page, not metrics. Its URL should end in /metrics.")
+    lines = text.split("\n")
+    places: dict[tuple[str, str], int] = {}
+    labels, rows, unreadable = [], [], []
+    for number, line in enumerate(lines, start=1):
+        if not (line := line.strip()) or line.startswith("#"):
+            continue
+        try:
+            name, inside, value, at = _split(line)
+            if name and not wanted(name):
+                continue
+            if (name, inside) not in places:
+                labels.append(_labels(name, inside))
+                places[name, inside] = len(places)
+            rows.append((places[name, inside], at or taken_at, value))
+        except ValueError:
+            unreadable.append(number)
+    doubts = []
+    if unreadable:
+        doubts.append(f"line {unreadable[0]} and {len(unreadable) - 1} more are cut off or garbled")
+    frame = pl.DataFrame(rows, schema=SCHEMA, orient="row")
+    return Batch(labels, frame.unique(["series", "time"]).sort("series", "time"), doubts)
+
+
+def _split(line: str) -> tuple[str, str, float, float | None]:
+    match = _LINE.fullmatch(line)
+    if not match:
+        raise ValueError(line)
+    at = float(match[4]) if match[4] else None
+    seconds = at / 1000 if at and at > _LATEST_SECONDS else at
+    if seconds and not 0 < seconds < _LATEST_SECONDS:
+        raise ValueError(line)
+    return match[1] or "", match[2] or "", float(match[3]), seconds
+
+
+def _labels(name: str, inside: str) -> dict[str, str]:
+    labels = {"__name__": name}
+    position, inside = 0, inside.rstrip()
+    while position < len(inside):
+        match = _LABEL.match(inside, position)
+        if not match:
+            raise ValueError(inside)
+        key, value = (match[1], match[2]) if match[2] else ("__name__", match[1])
+        labels[_unquoted(key)] = _unquoted(value)
+        position = match.end()
+    if not labels["__name__"]:
+        raise ValueError(inside)
+    return {key: value for key, value in labels.items() if value}
+
+
+def _unquoted(text: str) -> str:
+    if not text.startswith('"'):
+        return text
+    if "\\" not in text:
+        return text[1:-1]
+    return re.sub(r"\\.", lambda escape: _ESCAPES.get(escape[0], escape[0]), text[1:-1])
+
+
+def encode_reply(batch: Batch) -> str:
+    """As the query API would give it."""
+    result = [
+        {"metric": each.labels, "values": [(at, repr(value)) for at, value in each.samples]}
+        for each in batch.series()
+    ]
+    data = {"resultType": "matrix", "result": result}
+    return msgspec.json.encode(
+        {"status": "success", "data": data, "warnings": batch.doubts}
+    ).decode()
