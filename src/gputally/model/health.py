@@ -4,7 +4,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from gputally.model.readings import Device
+from gputally.model.readings import Device, Hardware
 from gputally.model.window import Window
 
 
@@ -59,3 +59,9 @@ class Finding(Struct, frozen=True, kw_only=True):
     @property
     def key(self) -> tuple[str, HealthCheck, str]:
         return self.device.card_key, self.check, self.code
+
+    @property
+    def of_node(self) -> bool:
+        """It bears on every card of its node; without a node, on every card."""
+        device = self.device
+        return device.hardware is Hardware.SWITCH or (device.uuid is None and device.index is None)

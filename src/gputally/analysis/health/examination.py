@@ -15,9 +15,9 @@ from gputally.analysis.health.sign import Seen, Shape, Sign, Verdict
 from gputally.analysis.health.stragglers import Stint, Stragglers
 from gputally.analysis.health.strains import strain_signs
 from gputally.analysis.health.withdrawn import withdrawals
+from gputally.analysis.roster import Roster
 from gputally.model.fleet import Snapshot
 from gputally.model.health import Finding, HealthCheck
-from gputally.model.node_names import NodeNames
 from gputally.model.readings import Device, Reading
 from gputally.model.telemetry import Chunk
 from gputally.model.units import SECONDS_PER_MINUTE
@@ -60,13 +60,10 @@ class Examination:
     def conclude(self, until: float | None = None, snapshots: Sequence[Snapshot] = ()) -> Outcome:
         """`until` is how far readings should reach; None for saved ones, which end when they do."""
         book = self._logbook
-        nodes = {node.name: (each, node) for each in snapshots for node in each.nodes}
-        names = NodeNames(
-            nodes, {node.address: name for name, (_, node) in nodes.items() if node.address}
-        )
-        known = {device.node: names.find(device.node) for device in book.devices.values()}
+        roster = Roster(snapshots)
+        listed = {key for key, device in book.devices.items() if roster.find(device)}
         # Where no name matches, the names are at fault and no node has left.
-        gone = {node for node, name in known.items() if not name} if any(known.values()) else ()
+        gone = {each.node for key, each in book.devices.items() if listed and key not in listed}
         drifts, compared = compare_settings(book)
         findings = [
             *_without_repeats(self._sighted()),
@@ -76,14 +73,14 @@ class Examination:
         ]
         by_node = defaultdict(list)
         for finding in findings:
-            by_node[known.get(finding.device.node)].append(finding)
-        for name, (snapshot, node) in nodes.items():
-            findings += withdrawals(snapshot, node, by_node[name])
+            by_node[roster.find(finding.device)].append(finding)
+        for each in roster.listed:
+            findings += withdrawals(each.snapshot, each.node, by_node[each])
         checked = self._checked_by_signs() | {
             HealthCheck.STOPPED_REPORTING: self._watched_over_time(),
             HealthCheck.SLOW_CLOCK: self._stragglers.checked,
             HealthCheck.SETTINGS: compared,
-            HealthCheck.WITHDRAWN: {key for key, each in book.devices.items() if known[each.node]},
+            HealthCheck.WITHDRAWN: listed,
         }
         for finding in findings:
             if finding.device.card_key in book.devices:

@@ -109,7 +109,7 @@ class Presence:
 
 def _node_silence(device: Device, cards: int, at: float, *, left: bool) -> Finding:
     if left:
-        detail = f"The node has left the cluster, with {counted(cards, 'card')}."
+        detail = f"The node ({counted(cards, 'card')}) stopped reporting and has left the cluster."
         return _silence(device, "left", Severity.INFO, detail, "None.", at)
     detail = f"The whole node stopped reporting ({counted(cards, 'card')})."
     return _silence(device, "node", Severity.WARNING, detail, _CHECK_EXPORTER, at)

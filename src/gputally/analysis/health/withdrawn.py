@@ -14,10 +14,12 @@ def withdrawals(snapshot: Snapshot, node: Node, faults: Sequence[Finding]) -> It
     units = sum(stock.withdrawn for stock in node.stocks)
     if not units:
         return
-    # The device plugin never takes a card back, so the latest cause of each card is the one.
+    # The device plugin never takes a card back, so each card's latest XID is the cause.
     by_card = {
         fault.device.card_key: fault
-        for fault in sorted(faults, key=lambda fault: (fault.last_at, fault.first_at))
+        for fault in sorted(
+            faults, key=lambda fault: (fault.check is HealthCheck.XID, fault.last_at)
+        )
         if _withdraws(fault)
     }
     causes = sorted(by_card.values(), key=lambda fault: -fault.first_at)[:units]

@@ -1,0 +1,129 @@
+"""`health`: which cards are sick, since when, and whose jobs it hit."""
+
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import TypeVar
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gputally.analysis.health.examination import Examination, Outcome
+from gputally.analysis.health.limits import Limits
+from gputally.analysis.health.tenancy import Tenancy
+from gputally.analysis.roster import Roster
+from gputally.analysis.stays import Surroundings, stay_of
+from gputally.model.errors import SourceError
+from gputally.model.fleet import Snapshot
+from gputally.model.node_names import NodeNames
+from gputally.model.readings import Device, Hardware, Reading
+from gputally.model.report import Report
+from gputally.model.runs import Phase, Run
+from gputally.model.scheduler import RunQuery, Scheduler
+from gputally.model.telemetry import Query
+from gputally.model.units import SECONDS_PER_DAY, counted
+from gputally.model.window import Window, iso_utc
+from gputally.reports.connect.telemetry import NO_TELEMETRY, connect_or_local
+from gputally.reports.health_tables import HealthTables
+from gputally.reports.site import Site
+
+T = TypeVar("T")
+
+_JUST_NOW_SECONDS = 60
+_LATE_SECONDS = 900
+
+
+class Examined(Struct):
+    outcome: Outcome
+    tenancy: Tenancy
+    window: Window | None  # None where the readings are of one moment.
+    snapshots: list[Snapshot]
+
+
+def health_report(site: Site, nodes: Sequence[str] = ()) -> Report:
+    examined = examine(site, nodes)
+    roster = Roster(examined.snapshots)
+    tables = HealthTables(site, examined.outcome, examined.tenancy, roster)
+    cards = [each for each in examined.outcome.devices if each.hardware is Hardware.GPU]
+    unseen = [each for each in roster.shortfalls(cards) if not nodes or each.node.name in nodes]
+    if missing := sum(each.cards - each.seen for each in unseen):
+        site.remarks.note(
+            f"{counted(missing, 'more card')} that the scheduler lists "
+            f"{'has' if missing == 1 else 'have'} no readings, and went unchecked. "
+            "`gputally doctor` says which, and why."
+        )
+    return site.report(
+        "health", "GPU health", tables.all(), headline=tables.headline(), window=examined.window
+    )
+
+
+def examine(site: Site, nodes: Sequence[str] = ()) -> Examined:
+    examination = Examination(site.config.section("health", Limits))
+    telemetry = site.source(connect_or_local)
+    if telemetry is None:
+        raise SourceError(f"There are no GPU readings, and no NVIDIA driver here. {NO_TELEMETRY}")
+    live = bool(site.settings.prometheus)
+    window = site.window
+    if window is None and live:
+        window = Window(site.now - site.settings.days * SECONDS_PER_DAY, site.now)
+    # A window leaves out its end, and a scrape is dated now.
+    asked = replace(window, end=window.end + 1) if window and window.end == site.now else window
+    query = Query(readings=examination.readings | {Reading.HELD}, nodes=tuple(nodes))
+    snapshots = ask_if_known(site, lambda each: each.snapshots())
+    chunks = (each for each in telemetry.history(query, [asked] if asked else None) if each.devices)
+    first = next(chunks, None)
+    sampled = None
+    if first and first.spans.height:
+        sampled = Window(first.spans.select("start").min().item(), (asked or first.window).end)
+    if live and window and sampled and sampled.start - window.start > _LATE_SECONDS:
+        site.remarks.note(f"The readings begin only at {iso_utc(sampled.start)}.")
+    tenancy = _tenancy(site, snapshots, sampled)
+    for chunk in chain([first], chunks) if first else ():
+        examination.add(chunk, tenancy.add(chunk))
+    outcome = examination.conclude(
+        min(window.end, site.now) if window and live else None, snapshots
+    )
+    if nodes:
+        outcome = _on_nodes(outcome, NodeNames(nodes))
+    just_now = not live and (sampled is None or site.now - sampled.start < _JUST_NOW_SECONDS)
+    return Examined(outcome, tenancy, None if just_now else window, snapshots)
+
+
+def ask_if_known(site: Site, question: Callable[[Scheduler], list[T]]) -> list[T]:
+    """Saved input may hold jobs without nodes, or nodes without jobs. That is no problem here."""
+
+    def ask(scheduler: Scheduler) -> list[T]:
+        try:
+            return question(scheduler)
+        except SourceError:
+            if site.saved(scheduler.system):
+                return []
+            raise
+
+    return site.ask(ask, required=False)
+
+
+def _tenancy(site: Site, snapshots: list[Snapshot], sampled: Window | None) -> Tenancy:
+    def identity(run: Run) -> tuple[object, ...]:
+        return run.key[:3] if run.phase is Phase.HOLDING else run.key
+
+    runs: list[Run] = []
+    if sampled and site.now - sampled.start > _JUST_NOW_SECONDS:
+        before = replace(sampled, start=max(0, sampled.start - _JUST_NOW_SECONDS))
+        runs = ask_if_known(site, lambda each: each.history(RunQuery(window=before)))
+    # Only a snapshot has the devices of a running job, so its word is the last.
+    runs += [run for snapshot in snapshots for run in snapshot.runs or ()]
+    runs = list({identity(run): run for run in runs if run.gpus != 0}.values())
+    stays = [stay for run in runs if (stay := stay_of(run, site.now))]
+    nodes = [node for snapshot in snapshots for node in snapshot.nodes]
+    return Tenancy(stays, site.now, Surroundings(lambda: nodes, lambda: runs))
+
+
+def _on_nodes(outcome: Outcome, names: NodeNames) -> Outcome:
+    def chosen(device: Device) -> bool:
+        return names.find(device.node) is not None
+
+    return replace(
+        outcome,
+        devices=list(filter(chosen, outcome.devices)),
+        findings=[each for each in outcome.findings if chosen(each.device) or not each.device.node],
+    )
