@@ -39,6 +39,8 @@ def placements(
     node = standing.node
     if (standing.free or 0) < request.gpus or _exceeds(request.cpus, node.cpus_left):
         return []
+    if _exceeds(request.gpus, standing.stock.most_each):
+        return []
     seconds_clear = _seconds_until_reserved(availability, standing)
     if seconds_clear is not None and (request.seconds or SECONDS_PER_MINUTE) > seconds_clear:
         return []

@@ -12,16 +12,19 @@ from gputally.model.report import Column, Kind, Report, Row, Table
 from gputally.render import cells
 from gputally.render.text import cut, display_width, printable
 
-BAR_WIDTH = 20
-SPARK_WIDTH = 40
-MIN_WRAP_WIDTH = 22
-MIN_CUT_WIDTH = 12
 GAP = "  "
 
 _SPARKS = "▁▂▃▄▅▆▇█"
 _BAR_MARKS = "█░▒·▓"  # They differ in shape, so the bar reads without colour.
 _STYLES = {"bold": "1", "dim": "2", cells.GOOD: "32", cells.DOUBTFUL: "33", cells.BAD: "31"}
-_WRAPPED = (Kind.PROSE, Kind.HOLDERS)
+_DRAWN = {Kind.BAR: 20, Kind.SERIES: 40}  # Their full widths.
+# Each step lets these kinds shrink that far. The first stacks only the headings.
+_NARROWING: tuple[tuple[tuple[Kind, ...], int], ...] = (
+    ((), 0),
+    ((Kind.PROSE, Kind.HOLDERS), 20),
+    ((Kind.BAR, Kind.SERIES), 6),
+    ((Kind.TEXT,), 12),
+)
 
 
 class Terminal:
@@ -51,53 +54,57 @@ class Terminal:
             said = caption or self._wrap(table.if_empty or "")
             return [title, *said] if said else []
         columns = cells.shown_columns(table, rows)
-        texts = [[self._cell(column, row) for column in columns] for row in rows]
         # Under a few of the rows, the sum of them all would look wrong.
-        if table.total and table.brief is None:
-            total = [self._cell(column, table.total) for column in columns]
-            texts.append([total[0] or "Total", *total[1:]])
-        self._met_unknown |= any(cells.UNKNOWN in row for row in texts)
-        headings = [cells.heading(column) for column in columns]
-        widths = self._fit(columns, [headings, *texts])
-        lines = [title, *self._row(columns, widths, headings, "dim")]
-        for position, row in enumerate(texts):
-            lines += self._row(columns, widths, row, "bold" if position == len(rows) else None)
+        total = table.total if table.brief is None else None
+        listed = [*rows, total] if total else rows
+        by_column = [
+            [] if column.kind in _DRAWN else [cells.cell_text(column, row) for row in listed]
+            for column in columns
+        ]
+        if total and by_column[0]:
+            by_column[0][-1] = by_column[0][-1] or "Total"
+        self._met_unknown |= any(cells.UNKNOWN in texts for texts in by_column)
+        widths = self._fit(columns, by_column)
+        for column, width, own in zip(columns, widths, by_column, strict=True):
+            own += [_drawing(column, row, width) for row in listed] if column.kind in _DRAWN else []
+        lines = [title, *self._headings(columns, widths)]
+        for position, row in enumerate(zip(*by_column, strict=True)):
+            stacks = list(map(_stack, columns, widths, row))
+            lines += self._lines(columns, widths, stacks, "bold" if position == len(rows) else None)
         lines += [self._bar_legend(column) for column in columns if column.kind is Kind.BAR]
         return lines + [self._paint(line, "dim") for line in caption]
 
-    def _cell(self, column: Column, row: Row) -> str:
-        if column.kind is Kind.BAR:
-            return _bar([row.get(part) for part in column.parts])
-        if column.kind is Kind.SERIES:
-            return _sparkline(row.get(column.name) or [], column.ceiling)
-        return cells.cell_text(column, row)
-
-    def _fit(self, columns: list[Column], texts: list[list[str]]) -> list[int]:
-        """Narrow the wrapped columns first, then cut the widest names. Numbers stay whole."""
-        widths = [max(map(display_width, column)) for column in zip(*texts, strict=True)]
-        excess = sum(widths) + len(GAP) * (len(widths) - 1) - self._width
-        for kinds, least in ((_WRAPPED, MIN_WRAP_WIDTH), ((Kind.TEXT,), MIN_CUT_WIDTH)):
-            places = [place for place, column in enumerate(columns) if column.kind in kinds]
-            while places and excess > 0:
-                widest = max(places, key=widths.__getitem__)
-                step = min(excess, widths[widest] - least, max(1, widths[widest] // 8))
-                if step <= 0:
-                    break
-                widths[widest] -= step
-                excess -= step
+    def _fit(self, columns: list[Column], by_column: list[list[str]]) -> list[int]:
+        """Stack headings, wrap prose, shrink drawings, and only then cut names. Never numbers."""
+        headings = [cells.heading(column) for column in columns]
+        contents = [
+            _DRAWN.get(column.kind) or max(map(display_width, texts))
+            for column, texts in zip(columns, by_column, strict=True)
+        ]
+        widths = [max(content, len(text)) for content, text in zip(contents, headings, strict=True)]
+        words = [max(map(len, text.split()), default=0) for text in headings]
+        floors = [max(pair) for pair in zip(contents, words, strict=True)]
+        for kinds, least in _NARROWING:
+            floors = [
+                min(floor, max(least, word)) if column.kind in kinds else floor
+                for column, floor, word in zip(columns, floors, words, strict=True)
+            ]
+            excess = sum(widths) + len(GAP) * (len(widths) - 1) - self._width
+            for _ in range(min(excess, sum(widths) - sum(floors))):
+                widths[max(range(len(widths)), key=lambda at: widths[at] - floors[at])] -= 1
         return widths
 
-    def _row(
-        self, columns: list[Column], widths: list[int], texts: list[str], style: str | None
-    ) -> list[str]:
+    def _headings(self, columns: list[Column], widths: list[int]) -> list[str]:
         stacks = [
-            [text]
-            if display_width(text) <= width
-            else textwrap.wrap(text, width, break_on_hyphens=False)
-            if column.kind in _WRAPPED
-            else [cut(text, width)]
-            for column, width, text in zip(columns, widths, texts, strict=True)
+            textwrap.wrap(cells.heading(column), width or 1, break_on_hyphens=False)
+            for column, width in zip(columns, widths, strict=True)
         ]
+        height = max(map(len, stacks))
+        return self._lines(columns, widths, [[""] * (height - len(s)) + s for s in stacks], "dim")
+
+    def _lines(
+        self, columns: list[Column], widths: list[int], stacks: list[list[str]], style: str | None
+    ) -> list[str]:
         return [
             GAP.join(
                 self._padded(column, width, text, style)
@@ -141,20 +148,39 @@ class Terminal:
         return f"\x1b[{_STYLES[style]}m{text}\x1b[0m" if self._colour and style and text else text
 
 
-def _bar(amounts: Sequence[float | None]) -> str:
+def _stack(column: Column, width: int, text: str) -> list[str]:
+    if display_width(text) <= width:
+        return [text]
+    if column.kind is Kind.HOLDERS:  # Break between holders, not inside one.
+        tied = text.replace(" ", "\0").replace("),\0", "), ")
+        return [
+            line.replace("\0", " ") for line in textwrap.wrap(tied, width, break_on_hyphens=False)
+        ]
+    if column.kind is Kind.PROSE:
+        return textwrap.wrap(text, width, break_on_hyphens=False)
+    return [cut(text, width)]
+
+
+def _drawing(column: Column, row: Row, width: int) -> str:
+    if column.kind is Kind.BAR:
+        return _bar([row.get(part) for part in column.parts], width)
+    return _sparkline(row.get(column.name) or [], column.ceiling, width)
+
+
+def _bar(amounts: Sequence[float | None], width: int) -> str:
     known = [amount or 0 for amount in amounts]
     if None in amounts or sum(known) <= 0:
         return ""
     # One free GPU in a thousand still gets a mark.
-    lengths = [max(1, round(BAR_WIDTH * each / sum(known))) if each > 0 else 0 for each in known]
-    lengths[lengths.index(max(lengths))] += BAR_WIDTH - sum(lengths)
+    lengths = [max(1, round(width * each / sum(known))) if each > 0 else 0 for each in known]
+    lengths[lengths.index(max(lengths))] += width - sum(lengths)
     return "".join(mark * length for mark, length in zip(_BAR_MARKS, lengths, strict=False))
 
 
-def _sparkline(values: Sequence[float | None], ceiling: float | None) -> str:
+def _sparkline(values: Sequence[float | None], ceiling: float | None, width: int) -> str:
     """A blank is a gap; the lowest mark is a reading of about zero."""
     top = ceiling or max((value for value in values if value is not None), default=0) or 1
-    count = min(len(values), SPARK_WIDTH)
+    count = min(len(values), width)
     marks = []
     for place in range(count):
         span = values[place * len(values) // count : (place + 1) * len(values) // count]

@@ -19,6 +19,7 @@ from gputally.reports.free_pools import COUNT_COLUMNS, pool_tables, waiting_gpus
 from gputally.reports.site import Site
 
 BRIEF_NODES = 8
+_PLAIN_STATES = (None, "idle", "mixed", "ready")
 
 
 class Choice(Struct, frozen=True, kw_only=True):
@@ -126,7 +127,11 @@ def _nodes_table(
         Column("cluster", shown=len(clusters) > 1),
         Column("node"),
         Column("model"),
-        Column("state"),
+        Column(
+            "state",
+            shown=listing_all
+            or any(row["state"] not in _PLAIN_STATES for row in rows if row["free"]),
+        ),
         Column("partitions", shown=False),
         *(
             Column(each.name, each.kind, each.label, listing_all or each.name in ("total", "free"))

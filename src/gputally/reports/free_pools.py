@@ -59,7 +59,7 @@ def pool_tables(
         Column("pending", Kind.COUNT, optional=True),
         Column("pending_ready", Kind.COUNT, shown=False),
         Column("next_expiry_at", Kind.TIME, shown=False),
-        Column("next_expiry_seconds", Kind.SECONDS, "Next limit in", optional=True),
+        Column("next_expiry_seconds", Kind.SECONDS, "Next limit", optional=True),
         Column("reason", Kind.PROSE, optional=True),
     ]
     flat = [row for _, models in groups for row in models]
