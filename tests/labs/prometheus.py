@@ -137,6 +137,9 @@ class _Server:
         answer = self._http.post(f"{self.url}/api/v1/query", data=form)
         return answer.raise_for_status().json()["data"]["result"]
 
+    def own_metrics(self):
+        return self._http.get(f"{self.url}/metrics").text.splitlines()
+
     def load(self, all_series):
         """Store (labels, [(seconds, value), ...]) pairs, up to 40 days old.
 

@@ -30,6 +30,7 @@ GPU_READINGS = frozenset(
     {Reading.BUSY_PCT, Reading.MEM_USED_GIB, Reading.MEM_TOTAL_GIB, Reading.HELD, *FINER}
 )
 HOST_READINGS = frozenset(HOST)
+_DETAILED = (Reading.BUSY_PCT, Reading.MEM_USED_GIB, Reading.CPUS_USED, Reading.HOST_MEM_USED_GIB)
 _RANKS = {evidence: rank for rank, evidence in enumerate(Evidence)}
 
 Sums = defaultdict[Reading, Sum]
@@ -46,6 +47,10 @@ class _OnDevice(Struct, gc=False):
 class _Account(Struct):
     devices: dict[str, _OnDevice] = {}
     hosts: dict[str | None, Sums] = {}
+
+    def sums(self) -> list[Sums]:
+        on_devices = (sums for each in self.devices.values() for sums in (each.card, each.own))
+        return [*on_devices, *self.hosts.values()]
 
 
 def namings_in(chunk: Chunk) -> list[Naming]:
@@ -77,8 +82,9 @@ def usage_of(
     done: dict[Stay, Usage] = {}
 
     def close(ended: list[Stay]) -> None:
-        held = [each for stay in ended for each in accounts[stay].devices.values()]
-        tally.close([sums[Reading.BUSY_PCT] for each in held for sums in (each.card, each.own)])
+        tally.close(
+            [each for stay in ended for sums in accounts[stay].sums() for each in sums.values()]
+        )
         for stay in ended:
             done[stay] = _usage(stay, accounts.pop(stay))
             attribution.forget(stay)
@@ -115,8 +121,8 @@ def _add(
             if busy and not holder:
                 signals.append((len(shares), held.signals, channel.detail))
             into = (held.own if holder else held.card)[channel.reading]
-            charted = busy or channel.reading is Reading.MEM_USED_GIB
-            shares.append(Share(into, place, stay.start, stay.settled_at, stay.end, busy, charted))
+            detailed = channel.reading in _DETAILED
+            shares.append(Share(into, place, stay.start, stay.settled_at, stay.end, detailed))
     _notice_company(claims, namings, accounts)
     for stay, account in accounts.items() if on_hosts else ():
         shares += _host_shares(stay, account, on_hosts, attribution)
@@ -171,7 +177,8 @@ def _host_shares(
             continue
         if channel.holder and names(channel.holder, run):
             into = account.hosts.setdefault(node, defaultdict(Sum))[channel.reading]
-            shares.append(Share(into, place, stay.start, stay.start, stay.end))
+            detailed = channel.reading in _DETAILED
+            shares.append(Share(into, place, stay.start, stay.start, stay.end, detailed))
     return shares
 
 
@@ -234,13 +241,14 @@ def _gpu_use(stay: Stay, held: _OnDevice) -> GpuUse:
         model=device.model,
         util_pct=busy.mean,
         util_peak_pct=busy.peak,
-        util_p95_pct=None if busy.p95 is None or busy.peak is None else min(busy.p95, busy.peak),
+        util_p95_pct=busy.p95,
         coverage=min(1.0, round(busy.seconds / (stay.end - stay.start), 6)),
         signal=str(signal) if busy.seconds else None,
         whole_card=not (alone or own_busy) and bool(busy.seconds),
         mem_whole_card=not (alone or own_memory) and bool(memory.seconds),
         mem_peak_gib=memory.peak,
         mem_mean_gib=memory.mean,
+        mem_p95_gib=memory.p95,
         mem_total_gib=limit or card[Reading.MEM_TOTAL_GIB].peak,
         finer=finer if finer and (alone or not own_busy) else None,
         util_series=busy.series(),

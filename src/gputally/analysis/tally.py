@@ -20,7 +20,7 @@ class Sum(Struct, eq=False, gc=False):
     seconds: float = 0
     weighted: float = 0
     peak: float | None = None
-    p95: float | None = None  # To a whole number; known once the sum is closed.
+    p95: float | None = None  # To a tenth; known once the sum is closed.
     steps: dict[int, tuple[float, float]] | None = None  # Seconds and weighted, for a series.
 
     @property
@@ -42,17 +42,16 @@ class Share(Struct, gc=False):
     start: float
     settled_at: float
     end: float
-    ranked: bool = False  # Its 95th percentile is wanted.
-    charted: bool = True  # So is its series, if the tally makes any.
+    detailed: bool = False  # Its 95th percentile is wanted, and its series if the tally makes any.
 
 
 class Tally:
     def __init__(self, series_window: Window | None = None) -> None:
         self._series_window = series_window
-        self._numbers: dict[Sum, int] = {}  # Of the open sums that are ranked.
+        self._numbers: dict[Sum, int] = {}  # Of the open sums that are detailed.
         self._count = 0
         self._ranks = pl.DataFrame(
-            schema={"sum": pl.UInt32, "level": pl.UInt8, "weight": pl.Float64}
+            schema={"sum": pl.UInt32, "level": pl.UInt16, "weight": pl.Float64}
         )
 
     def add(self, chunk: Chunk, shares: Sequence[Share]) -> list[float]:
@@ -82,18 +81,22 @@ class Tally:
         reached = _weight.cum_sum().over("sum") >= (0.95 - 1e-9) * _weight.sum().over("sum")
         ranks = self._ranks.filter(done).sort("sum", "level").filter(reached)
         for number, level in ranks.group_by("sum").agg(pl.col("level").first()).iter_rows():
-            closing[number].p95 = float(level)
+            closing[number].p95 = min(level / 10, closing[number].peak or 0)
         self._ranks = self._ranks.filter(~done)
 
     def _rank(self, rows: pl.DataFrame, shares: Sequence[Share]) -> None:
         for share in shares:
-            if share.ranked and share.into not in self._numbers:
+            if share.detailed and share.into not in self._numbers:
                 self._numbers[share.into] = self._count = self._count + 1
         numbers = pl.Series([self._numbers.get(each.into) for each in shares], dtype=pl.UInt32)
         new = (
             rows.select("mean", "weight", sum=pl.lit(numbers).gather("slot"))
             .drop_nulls("sum")
-            .select("sum", level=pl.col("mean").round().cast(pl.UInt8), weight=_weight)
+            .select(
+                "sum",
+                level=(10 * pl.col("mean")).round().cast(pl.UInt16, strict=False),
+                weight=_weight,
+            )
         )
         self._ranks = pl.concat([self._ranks, new]).group_by("sum", "level").agg(_weight.sum())
 
@@ -129,7 +132,9 @@ def _weighted_rows(chunk: Chunk, shares: Sequence[Share]) -> pl.DataFrame:
         .select("slot", row=pl.int_ranges("first", "stop", dtype=pl.UInt32))
         .explode("row")
     )
-    rows = chunk.spans.select("start", "last_at", "end", "seconds", "mean", "peak")[picked["row"]]
+    rows = chunk.spans.select("start", "last_at", "end", "seconds", "mean", "peak", "last")[
+        picked["row"]
+    ]
     rows = rows.hstack(wanted.drop("channel")[picked["slot"]]).with_columns(picked["slot"])
     # A stay's first sample also stands for the moments before it.
     beat = (pl.col("end") - _start).clip(upper_bound=_LONGEST_REACH_BACK_SECONDS)
@@ -137,8 +142,10 @@ def _weighted_rows(chunk: Chunk, shares: Sequence[Share]) -> pl.DataFrame:
     is_first &= _start - pl.col("settled_at") < beat
     begins = pl.when(is_first).then("from").otherwise(_start)
     ends = pl.min_horizontal("end", "until")
-    weight = pl.col("seconds") + (_start - begins) - (pl.col("end") - ends)
-    return rows.select("slot", "mean", "peak", start=begins, end=ends, weight=weight).filter(
+    beyond = pl.col("end") - ends  # Only a bucket's last sample can reach past the stay.
+    weight = pl.col("seconds") + (_start - begins) - beyond
+    mean = pl.col("mean") + (pl.col("mean") - pl.col("last")) * beyond / weight
+    return rows.select("slot", "peak", mean=mean, start=begins, end=ends, weight=weight).filter(
         rows["last_at"] < rows["until"], _weight > 0
     )
 
@@ -149,7 +156,7 @@ def _add_steps(rows: pl.DataFrame, shares: Sequence[Share], window: Window) -> N
     step = pl.col("step")
     overlap = pl.min_horizontal(last, step + 1) - pl.max_horizontal(first, step)
     steps = (
-        rows.filter(pl.lit(pl.Series([each.charted for each in shares])).gather("slot"))
+        rows.filter(pl.lit(pl.Series([each.detailed for each in shares])).gather("slot"))
         .with_columns(step=pl.int_ranges(first.floor(), last.ceil()))
         .explode("step")
         .filter(overlap > 1e-6)

@@ -38,6 +38,7 @@ class GpuUse(Struct, kw_only=True, gc=False):
     util_peak_pct: float | None = None
     util_p95_pct: float | None = None
     mem_mean_gib: float | None = None
+    mem_p95_gib: float | None = None
     finer: dict[str, float] | None = None  # Means of other readings, by column name.
     assumed: bool = False  # That this card is the run's is likely, not sure: never cancel on it.
     profile: str | None = None

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from gputally.analysis.figures import Figures, figures_of
 from gputally.analysis.stays import stay_of
 from gputally.model.hostlist import fold_hosts, natural_key
@@ -28,6 +30,7 @@ _FINER = {
 _JOB_COLUMNS = [
     Column("id"),
     Column("container", optional=True),
+    Column("role", optional=True),
     Column("cluster", shown=False),
     Column("name", optional=True),
     Column("owner"),
@@ -43,6 +46,7 @@ _JOB_COLUMNS = [
     Column("elapsed_seconds", Kind.SECONDS),
     Column("limit_seconds", Kind.SECONDS, shown=False),
     Column("gpus", Kind.COUNT),
+    Column("cards", Kind.DECIMAL, shown=False),
     Column("gpu_hours", Kind.DECIMAL, "GPU-hours"),
     Column("util_pct", Kind.PERCENT, "GPU util"),
     Column("coverage_pct", Kind.PERCENT, shown=False),
@@ -91,6 +95,10 @@ def job_report(site: Site, run_id: str) -> Report:
         Table(name="hosts", title="CPUs and host memory", columns=host_columns, rows=hosts),
         timeline_table(stays, usages, span),
     ]
+    if any(run.cards not in (None, run.gpus) for run in runs):
+        tables[0].columns = [
+            replace(c, shown=True) if c.name == "cards" else c for c in _JOB_COLUMNS
+        ]
     if several:
         tables[0].total = _total(runs, figures)
     return site.report("job", f"Job {run_id}", tables, window=window)
@@ -127,6 +135,7 @@ def _gpu_columns(rows: list[Row]) -> list[Column]:
         *(Column(name, Kind.TIME, shown=False) for name in ("from", "until")),
         Column("util_p95_pct", Kind.PERCENT, shown=False),
         Column("mem_mean_gib", Kind.GIB, shown=False),
+        Column("mem_p95_gib", Kind.GIB, shown=False),
         Column("power_watts", Kind.DECIMAL, shown=False),
     ]
 
@@ -159,6 +168,8 @@ def _job_row(run: Run, figures: Figures) -> Row:
         "state": run.state,
         "reason": run.reason,
         "container": run.container,
+        "role": run.role,
+        "cards": run.cards,
         "copies": run.copies if run.copies > 1 else None,
         "restarts": run.restarts or None,
         "nodes": fold_hosts(run.nodes) or None,
@@ -218,6 +229,7 @@ def _measured(gpu: GpuUse, model: str | None) -> Row:
         "coverage_pct": 100 * gpu.coverage if gpu.util_pct is not None else 0,
         "signal": gpu.signal,
         "mem_mean_gib": gpu.mem_mean_gib,
+        "mem_p95_gib": gpu.mem_p95_gib,
         "whole_card": gpu.whole_card or gpu.mem_whole_card,
         "util_series": gpu.util_series,
         **{name: (gpu.finer or {}).get(name) for name in (*_FINER, "power_watts")},

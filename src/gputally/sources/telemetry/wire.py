@@ -45,7 +45,8 @@ class Batch(Struct):
         return Batch([self.labels[place] for place in kept], frame, self.doubts)
 
     def series(self) -> Iterator[RawSeries]:
-        grouped = self.frame.fill_null(math.nan).group_by("series", maintain_order=True).all()
+        filled = self.frame.with_columns(pl.col("value").fill_null(math.nan))
+        grouped = filled.group_by("series", maintain_order=True).all()
         for place, times, values in grouped.iter_rows():
             yield RawSeries(self.labels[place], list(zip(times, values, strict=True)))
 

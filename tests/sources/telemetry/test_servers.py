@@ -1,0 +1,279 @@
+"""Real Prometheus and VictoriaMetrics servers with simulated samples, and servers that fail."""
+
+import base64
+import json
+import ssl
+import time
+
+import httpx
+import pytest
+import trustme
+
+from gputally.analysis.run_usage import GPU_READINGS, usage_of
+from gputally.analysis.stays import Surroundings, stay_of
+from gputally.model.errors import SourceError
+from gputally.model.pseudonyms import Pseudonyms
+from gputally.model.readings import Holder
+from gputally.model.remarks import Remarks
+from gputally.model.telemetry import Query
+from gputally.model.window import Window
+from gputally.reports.connect.telemetry import CleanedFeed
+from gputally.sources.telemetry import client, history
+from gputally.sources.telemetry.feed import ExporterFeed
+from gputally.sources.telemetry.settings import TelemetrySettings
+from tests.analysis.simulated import HOUR, A, B, dev, job, reply
+from tests.labs.prometheus import Exporter, Prometheus, VictoriaMetrics, card, exposition, series
+from tests.labs.support import free_port
+
+HTTP = httpx.Client(trust_env=False)
+NOW = time.time() // 60 * 60 - 120
+START = NOW - 4 * HOUR
+RUN = job("1", START, 4 * HOUR)
+HELD = A | {"hpc_job": "1", "cluster": "alpha", "instance": "10.0.0.1:9400", "team": "ann's"}
+POD = {"exported_pod": "secret-model", "exported_namespace": "anns-lab", "pod": "dcgm-exporter-x"}
+SAMPLES = [
+    dev("GPU_UTIL", HELD, [100] * 120 + [20] * 360, START),
+    dev("GPU_UTIL", HELD | {"replica": "b"}, [100] * 120 + [20] * 360, START + 7),
+    dev("FB_USED", HELD, [1024] * 333 + [40960] + [1024] * 146, START),
+    dev(
+        "GPU_UTIL", card("n2", 0, cluster="beta", instance="10.0.0.2:9400", **POD), [5] * 480, START
+    ),
+    series("kube_pod_info", {"pod": "p"}, START, range(480)),
+]
+
+
+@pytest.fixture(scope="module", params=[Prometheus, VictoriaMetrics])
+def server(request):
+    with request.param() as running:
+        running.load(SAMPLES)
+        yield running
+
+
+@pytest.fixture(scope="module")
+def backend():
+    with Prometheus(prefix="/select/0/prometheus") as running:
+        running.load(SAMPLES)
+        yield running
+
+
+@pytest.fixture(autouse=True)
+def _short_pauses(monkeypatch):
+    monkeypatch.setattr(client, "_FIRST_PAUSE_SECONDS", 0.001)
+
+
+class Reading:
+    def __init__(self, url=None, *, exporters=(), saved=(), timeout=None, **settings):
+        self.remarks = Remarks()
+        self.feed = ExporterFeed(
+            TelemetrySettings(**settings),
+            self.remarks,
+            NOW,
+            prometheus=url,
+            exporters=exporters,
+            saved=saved,
+            timeout=timeout,
+        )
+        self.telemetry = CleanedFeed(self.feed, self.remarks, 180)
+
+    @property
+    def problems(self):
+        return " ".join(problem.message for problem in self.remarks.problems)
+
+    def nodes(self, **query):
+        return sorted(each.node for each in self.telemetry.latest(Query(**query)).devices)
+
+    def figures(self):
+        chunks = self.telemetry.history(Query(readings=GPU_READINGS), [Window(START, NOW)])
+        [usage] = usage_of([stay_of(RUN, NOW)], chunks, NOW, Surroundings())
+        return [(round(gpu.util_pct, 1), gpu.mem_peak_gib, gpu.coverage) for gpu in usage.gpus]
+
+
+def passing_to(backend):
+    def answer(request):
+        form = {"Content-Type": "application/x-www-form-urlencoded"}
+        url = backend.url + request.path
+        reply = HTTP.request(request.command, url, content=request.body, headers=form)
+        return reply.status_code, reply.text
+
+    return answer
+
+
+def test_a_jobs_figures_are_exact_across_chunks_and_replicas(server, monkeypatch):
+    monkeypatch.setattr(history, "SAMPLES_PER_CHUNK", 500)
+    reading = Reading(server.url)
+    assert (reading.figures(), reading.problems) == ([(40, 40, 1)], "")
+
+
+def test_the_selector_and_the_query_narrow_what_is_read(server):
+    assert Reading(server.url).nodes() == ["n1", "n2"]
+    assert Reading(server.url, selector='{cluster="beta"}').nodes() == ["n2"]
+    assert Reading(server.url).nodes(nodes=("N1.example.org",)) == ["n1"]
+    assert Reading(server.url).nodes(nodes=("renamed",), holders=(Holder(job="1"),)) == ["n1"]
+    assert Reading(server.url).nodes(nodes=('n1"} or {a="',)) == ["n1", "n2"]
+
+
+def test_any_metric_can_be_selected_without_repeats(server):
+    feed = Reading(server.url).feed
+    pieces = feed.select("kube_pod_info", Window(START, NOW), {"pod": "p|q"})
+    assert [value for piece in pieces for _, value in piece.samples] == list(range(480))
+    assert list(feed.select("kube_pod_info", Window(START, NOW), {"pod": "q"})) == []
+    assert feed.evaluate("max_over_time(kube_pod_info[1h])")[0].samples[0][1] == 479
+
+
+def test_endpoints_name_the_metrics_and_the_clock(server):
+    [endpoint] = Reading(server.url).feed.endpoints()
+    assert set(endpoint.metrics) == {"DCGM_FI_DEV_GPU_UTIL", "DCGM_FI_DEV_FB_USED"}
+    assert abs(endpoint.clock_ahead_seconds) < 5
+
+
+def test_a_recording_replays_and_can_leave_names_out(backend):
+    feed = Reading(backend.url).feed
+    assert Reading(saved=feed.record(Window(START, NOW), None)).figures() == [(40, 40, 1)]
+    [hidden] = feed.record(Window(START, NOW), Pseudonyms())
+    assert not any(name in hidden.text for name in ("secret-model", "anns-lab", "ann's"))
+    replay = Reading(saved=[hidden])
+    assert replay.figures() == [(40, 40, 1)]
+    holders = {point.channel.holder for point in replay.telemetry.latest(Query()).points}
+    assert {holder.id for holder in holders if holder} == {"1", "namespace1/pod1"}
+
+
+def test_a_query_that_is_too_large_is_split(start_prometheus):
+    strict = start_prometheus(flags=["--query.max-samples=100"])
+    strict.load(SAMPLES)
+    reading = Reading(strict.url)
+    assert (reading.figures(), reading.problems) == ([(40, 40, 1)], "")
+
+
+def test_an_empty_server_is_a_problem(prometheus):
+    reading = Reading(prometheus.url)
+    assert reading.nodes() == []
+    assert "has no GPU samples" in reading.problems
+
+
+def test_a_passing_failure_is_retried(backend, exporter):
+    forward = passing_to(backend)
+    exporter.text = lambda r: forward(r) if len(exporter.requests) > 2 else (502, "<html>")
+    reading = Reading(exporter.base)
+    assert (reading.nodes(), reading.problems) == (["n1", "n2"], "")
+
+
+def test_retries_have_a_cap(exporter):
+    exporter.text = 503, "<html>"
+    reading = Reading(exporter.base, retries=3)
+    assert reading.figures() == []
+    assert len(exporter.requests) == 4
+    assert "503" in reading.problems
+
+
+def test_what_was_read_before_a_server_died_stands(backend, exporter):
+    forward = passing_to(backend)
+    exporter.text = lambda r: forward(r) if len(exporter.requests) <= 3 else (500, "")
+    reading = Reading(exporter.base)
+    assert reading.figures() == [(100, 1, pytest.approx(600 / (4 * HOUR), abs=0.003))]
+    assert "Nothing after" in reading.problems
+
+
+def test_a_server_that_only_answers_queries_will_do(backend, exporter):
+    forward = passing_to(backend)
+    exporter.text = lambda r: forward(r) if "/query" in r.path else (404, "")
+    reading = Reading(exporter.base)
+    assert (reading.nodes(nodes=("n1",)), reading.problems) == (["n1", "n2"], "")
+
+
+@pytest.mark.parametrize("mark", [{"warnings": ["store 3 is down"]}, {"isPartial": True}])
+def test_a_partial_answer_is_used_and_called_partial(backend, exporter, mark):
+    forward = passing_to(backend)
+    exporter.text = lambda request: json.dumps(json.loads(forward(request)[1]) | mark)
+    reading = Reading(exporter.base)
+    assert reading.nodes() == ["n1", "n2"]
+    assert "partial answer" in reading.problems
+
+
+@pytest.mark.parametrize(
+    ("answer", "said"),
+    [
+        ("<!DOCTYPE html><title>Sign in</title>", "web page"),
+        ("", "empty answer"),
+        (reply(SAMPLES)[:500], "cut off"),
+        ((401, "bad token s3cret"), "telemetry.token"),
+        ((404, ""), "path prefix"),
+    ],
+)
+def test_a_bad_answer_is_a_named_problem(exporter, answer, said):
+    exporter.text = answer
+    reading = Reading(exporter.base.replace("//", "//ann:s3cret@") + "?key=s3cret")
+    assert reading.nodes() == []
+    assert said in reading.problems
+    assert "s3cret" not in reading.problems
+    with pytest.raises(SourceError):
+        list(reading.feed.select("up", Window(START, NOW)))
+
+
+def test_a_server_that_hangs_is_given_up(exporter):
+    exporter.text = lambda _: time.sleep(0.5) or ""
+    reading = Reading(exporter.base, timeout=0.05)
+    assert reading.nodes() == []
+    assert "did not answer within" in reading.problems
+
+
+def test_credentials_go_to_prometheus_and_not_to_exporters(backend, exporter, tmp_path):
+    (tmp_path / "token").write_text("s3cret\n")
+    exporter.text = passing_to(backend)
+    with Exporter(exposition([("DCGM_FI_DEV_GPU_UTIL", card("n3", 0), 1)])) as other:
+        settings = {"token_file": str(tmp_path / "token"), "tenant": "a|b", "headers": {"X-A": "1"}}
+        assert Reading(exporter.base, exporters=[other.url], **settings).nodes() == [
+            "n1",
+            "n2",
+            "n3",
+        ]
+    sent = [
+        [r.headers[name] for name in ("Authorization", "X-Scope-OrgID", "X-A")]
+        for r in (exporter.requests[-1], *other.requests)
+    ]
+    assert sent == [["Bearer s3cret", "a|b", "1"], [None, None, None]]
+    Reading(exporter.base, username="ann", password="pw").nodes()
+    assert (
+        exporter.requests[-1].headers["Authorization"]
+        == f"Basic {base64.b64encode(b'ann:pw').decode()}"
+    )
+
+
+def test_a_private_ca_and_a_client_certificate(backend, tmp_path):
+    authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    authority.configure_trust(tls)
+    tls.verify_mode = ssl.CERT_REQUIRED
+    files = {"ca_file": str(tmp_path / "ca"), "client_cert": str(tmp_path / "me")}
+    authority.cert_pem.write_to_path(files["ca_file"])
+    authority.issue_cert("ann").private_key_and_cert_chain_pem.write_to_path(files["client_cert"])
+    with Exporter(passing_to(backend), tls) as front:
+        assert Reading(front.base, **files).nodes() == ["n1", "n2"]
+        assert Reading(front.base, ca_file=files["ca_file"]).nodes() == []
+        untrusted = Reading(front.base, client_cert=files["client_cert"])
+        assert untrusted.nodes() == []
+        assert "ca-file" in untrusted.problems
+
+
+WHOLE = exposition([("DCGM_FI_DEV_GPU_UTIL", A, 80), ("DCGM_FI_DEV_GPU_UTIL", B, 95)])
+
+
+@pytest.mark.parametrize(
+    ("text", "values", "said"),
+    [
+        (WHOLE[:-2], [80], "cut off"),
+        (WHOLE[:-30], [80], "cut off"),
+        ("", [], "no GPU metrics"),
+        ("go_goroutines 7\n", [], "no GPU metrics"),
+        ("<html>Exporter</html>", [], "web page"),
+        ((500, "boom"), [], "500"),
+    ],
+)
+def test_a_bad_scrape_is_a_named_problem_and_the_others_stand(exporter, text, values, said):
+    exporter.text = text
+    with Exporter(exposition([("DCGM_FI_DEV_GPU_UTIL", card("n2", 0), 7)])) as good:
+        dead = f"127.0.0.1:{free_port()}"
+        reading = Reading(exporters=[exporter.url, good.base, dead])
+        points = reading.telemetry.latest(Query(readings=GPU_READINGS)).points
+    assert sorted(point.value for point in points) == [7, *values]
+    assert said in reading.problems
+    assert f"Cannot reach the exporter at http://{dead}/metrics" in reading.problems
