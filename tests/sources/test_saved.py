@@ -45,3 +45,30 @@ def test_an_unreadable_file_is_named_and_does_not_sink_the_others(ask, content, 
     alone, beside = ask("free", saved=[content]), ask("free", saved=[content, node()])
     assert (alone.status, said in alone.stderr, "saved0" in alone.stderr) == (1, True, True)
     assert (beside.status, beside.total("nodes")["free"]) == (3, 4)
+
+
+HEADER = "JobID,User,State,Start,ElapsedRaw,AllocTRES\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        HEADER + '7,ann,COMPLETED,2026-12-21T08:10:00,7200,"cpu=1,gres/gpu=2"\n',
+        HEADER + '7.0,ann,COMPLETED,12/21/2026 8:10 AM,"7,200","cpu=1,gres/gpu=2"\n',
+        HEADER.replace(",", ";") + "7;ann;COMPLETED;21.12.26 08:10;7200.0;cpu=1,gres/gpu=2\n",
+        HEADER.replace(",", "\t") + "7\tann\tCOMPLETED\t46377.3402777778\t7200\tgres/gpu=2\n",
+        HEADER.replace(",", "|") + '"7|ann|COMPLETED|21 Dec 2026 08:10:00|7200|cpu=1,gres/gpu=2"\n',
+        "JobID|Start|ElapsedRaw|AllocTRES,,\r7|Mon Dec 21 08:10:00 2026|7200|gres/gpu=2,,\r",
+        '"Job ID"|"Start"|"elapsed_raw"|"ALLOCTRES"\n"7"|"2026/12/21 08:10"|"7200"|"gres/gpu=2"\n',
+    ],
+    ids=["csv", "us", "german", "serial", "one cell", "padded", "all quoted"],
+)
+def test_a_round_trip_through_a_spreadsheet(ask, text):
+    outcome = ask("job", "7", saved=[text])
+    (job,) = outcome.rows("job")
+    assert (outcome.status, job["started_at"], job["gpu_hours"]) == (0, "2026-12-21T08:10:00Z", 4)
+
+
+def test_a_date_that_could_be_either_way_round_is_refused(ask):
+    outcome = ask("job", "7", saved=[HEADER + "7,ann,COMPLETED,01/02/2026 08:10,60,gres/gpu=2\n"])
+    assert (outcome.status, "the day or the month first" in outcome.stderr) == (1, True)

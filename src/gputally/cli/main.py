@@ -58,7 +58,9 @@ def main() -> None:
     gc.set_threshold(200_000, 50, 50)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")
+            # cron's bare locale says ASCII, where the log that it writes to is read as UTF-8.
+            bare = stream.encoding.lower() in ("ascii", "ansi_x3.4-1968")
+            stream.reconfigure(encoding="utf-8" if bare else None, errors="replace")
     drop_in = _DROP_INS.get(Path(sys.argv[0]).name)
     sys.exit(run([drop_in, *sys.argv[1:]] if drop_in else sys.argv[1:]))
 

@@ -33,6 +33,7 @@ class Terminal:
         self._width = width or sys.maxsize
         self._colour = colour
         self._met_unknown = False
+        self._gap = GAP
 
     def render(self, report: Report) -> str:
         self._met_unknown = False
@@ -64,7 +65,11 @@ class Terminal:
         if total and by_column[0]:
             by_column[0][-1] = by_column[0][-1] or "Total"
         self._met_unknown |= any(cells.UNKNOWN in texts for texts in by_column)
-        widths = self._fit(columns, by_column)
+        for gap in (GAP, " "):
+            self._gap = gap
+            widths = self._fit(columns, by_column)
+            if sum(widths) + len(self._gap) * (len(widths) - 1) <= self._width:
+                break
         for column, width, own in zip(columns, widths, by_column, strict=True):
             own += [_drawing(column, row, width) for row in listed] if column.kind in _DRAWN else []
         lines = [title, *self._headings(columns, widths)]
@@ -89,7 +94,7 @@ class Terminal:
                 min(floor, max(least, word)) if column.kind in kinds else floor
                 for column, floor, word in zip(columns, floors, words, strict=True)
             ]
-            excess = sum(widths) + len(GAP) * (len(widths) - 1) - self._width
+            excess = sum(widths) + len(self._gap) * (len(widths) - 1) - self._width
             for _ in range(min(excess, sum(widths) - sum(floors))):
                 widths[max(range(len(widths)), key=lambda at: widths[at] - floors[at])] -= 1
         return widths
@@ -106,7 +111,7 @@ class Terminal:
         self, columns: list[Column], widths: list[int], stacks: list[list[str]], style: str | None
     ) -> list[str]:
         return [
-            GAP.join(
+            self._gap.join(
                 self._padded(column, width, text, style)
                 for column, width, text in zip(columns, widths, line, strict=True)
             ).rstrip()

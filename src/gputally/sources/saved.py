@@ -84,7 +84,8 @@ def _read(path: str, origin: str) -> tuple[str, float]:
             raise SourceError(
                 f"{origin} is a damaged gzip file ({error}). Copy it again."
             ) from None
-    return decode_text(raw), saved_at
+    text = decode_text(raw)
+    return text if "\n" in text else text.replace("\r", "\n"), saved_at
 
 
 def _unzip(raw: bytes, origin: str) -> bytes:

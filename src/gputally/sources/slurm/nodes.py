@@ -51,6 +51,12 @@ _SINFO_WORDS = {
     "BLOCK": "BLOCKED",
     "NO_RESPOND": "NOT_RESPONDING",
 }
+KNOWN_STATES = frozenset(
+    {*_TAKES_NO_JOBS, *_SINFO_MARKS.values(), *_SINFO_WORDS.values()}
+    | set(
+        "IDLE MIX MIXED COMP COMPLETING PLND BOOT REBOOT POW_UP POW_DN CLOUD NPC PERFCTRS".split()
+    )
+)
 
 
 @cache
@@ -97,9 +103,9 @@ def _facts_known(node: Node) -> tuple[bool, ...]:
 
 def _node(name: str, fields: Mapping[str, str], *, alone: bool) -> Node:
     state = fields.get("state", "")
-    if "state" in fields and not re.search("[A-Za-z]", state):
-        raise ValueError("it has no state")
     flags = state_flags(state)
+    if "state" in fields and not flags & KNOWN_STATES:
+        raise ValueError(f"{state[:40]!r} is not a node's state")
     closed = ", ".join(words for flag, words in _TAKES_NO_JOBS.items() if flag in flags)
     reason = fields.get("reason", "")
     cpus, cpus_left = _cpus(fields, alone)

@@ -4,7 +4,7 @@ import re
 
 from gputally.model.errors import SourceError
 from gputally.model.scheduler import Reply
-from gputally.sources.slurm.nodes import state_flags
+from gputally.sources.slurm.nodes import KNOWN_STATES, state_flags
 from gputally.sources.slurm.tabular import BLANKS, JOB_ID, column_names
 
 _LINES_SEARCHED = 30  # A prompt or a title may stand above the output.
@@ -28,12 +28,6 @@ _COMMON = frozenset(
     (
         "user account partition state name start end elapsed elapsedraw alloctres nodelist "
         "admincomment gres gresused cpus nodes jobidraw maxrss tresusageinmax tresusageintot"
-    ).split()
-)
-_NODE_STATES = frozenset(
-    (
-        "IDLE MIX MIXED ALLOCATED DRAIN DOWN RESERVED COMP COMPLETING MAINTENANCE FAIL FUTURE "
-        "UNKNOWN INVALID_REG PLND PLANNED BOOT REBOOT BLOCKED"
     ).split()
 )
 _GOOD_FILE = (
@@ -115,7 +109,7 @@ def _table(text: str, origin: str, details: dict[str, str]) -> Reply:
 
 def _header(line: str) -> dict[str, str] | None:
     delimiter = _delimiter(line, None)
-    cells = _cells(line, delimiter)
+    cells = _cells(line if delimiter == "," else line.rstrip(","), delimiter)
     closed = len(cells) > 1 and not cells[-1]
     written = [cell.replace(",", " ") for cell in (cells[:-1] if closed else cells)]
     names = set(column_names(written))
@@ -134,17 +128,19 @@ def _header(line: str) -> dict[str, str] | None:
 
 def _delimiter(line: str, columns: int | None) -> str:
     """`|`, or a longer one that starts with it, such as `|#`; else another mark, or blanks."""
-    marks: list[str] = re.findall(r"\|[^\w\s|(\[]*", line)
+    marks: list[str] = re.findall(r'\|[^\w\s|(\["]*', line)
     if marks:
         return min(marks, key=len)
     for mark in ("\t", ";", "\x1f", ","):
         count = line.count(mark)
         # GRES and TRES hold commas, so a comma is a delimiter only in a header or by exact count.
-        if count and (
-            mark != "," or (count + 1 == columns if columns else " " not in line.strip())
-        ):
+        if count and (mark != "," or (count + 1 == columns if columns else _is_comma_header(line))):
             return mark
     return BLANKS
+
+
+def _is_comma_header(line: str) -> bool:
+    return len(_COMMON.intersection(column_names(line.split(",")))) > 1 and "=" not in line
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -163,7 +159,7 @@ def _guess_sinfo(rows: list[list[str]]) -> list[str] | None:
             name = "gresused" if "gres" in names or any("IDX" in cell for cell in cells) else "gres"
         elif all(re.fullmatch(r"\d+/\d+/\d+/\d+", cell) for cell in cells):
             name = "cpusstate" if "nodelist" in names else "unused"
-        elif "state" not in names and all(state_flags(cell) & _NODE_STATES for cell in cells):
+        elif "state" not in names and all(_is_state(cell) for cell in cells):
             name = "state"
         elif all(re.fullmatch(r"[A-Za-z][\w.,\[\]*-]*", cell) for cell in cells):
             name = "partition" if "nodelist" in names else "nodelist"
@@ -171,3 +167,9 @@ def _guess_sinfo(rows: list[list[str]]) -> list[str] | None:
             name = "unused"
         names.append(name)
     return names if {"nodelist", "gres"} <= set(names) else None
+
+
+def _is_state(cell: str) -> bool:
+    """Without its marks, or a name such as gpu-a or gpu* would pass for one."""
+    bare = re.fullmatch(r"([a-z_+]+)\W*", cell.lower())
+    return bare is not None and not KNOWN_STATES.isdisjoint(state_flags(bare[1]))

@@ -4,6 +4,7 @@ Our own calls use a random delimiter, which no job name can imitate. Saved text 
 so there a name with that delimiter or a line break in it has to be put together again.
 """
 
+import csv
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -11,7 +12,7 @@ from contextlib import suppress
 from gputally.model.errors import SourceError
 from gputally.model.remarks import Remarks
 from gputally.model.scheduler import Reply
-from gputally.sources.slurm import values
+from gputally.sources.slurm import spreadsheet, values
 from gputally.sources.slurm.gres import parse_gres, parse_tres
 from gputally.sources.slurm.records import Records, field_name
 
@@ -34,11 +35,21 @@ def _matching(pattern: str) -> Callable[[str], None]:
     return check
 
 
+def _time(text: str) -> None:
+    try:
+        values.instant(text)
+    except ValueError:
+        if all(spreadsheet.iso_time(text, day_first=order) == text for order in (True, False)):
+            raise
+
+
 # Enough to tell a row whose fields are in their places from one whose fields have shifted.
 _CHECKS: dict[str, Callable[[str], object]] = {
     **dict.fromkeys(("jobid", "jobidraw", "jobarrayid"), _matching(JOB_ID.pattern)),
-    **dict.fromkeys(("submit", "start", "end", "eligible"), values.instant),
-    **dict.fromkeys(("elapsedraw", "timelimitraw"), values.whole),
+    **dict.fromkeys(spreadsheet.TIME_FIELDS, _time),
+    **dict.fromkeys(
+        ("elapsedraw", "timelimitraw"), lambda t: values.whole(spreadsheet.plain_count(t))
+    ),
     **dict.fromkeys(("elapsed", "timelimit"), values.duration_seconds),
     **dict.fromkeys(("nodes", "cpus"), values.least_count),
     **dict.fromkeys(("alloctres", "reqtres"), parse_tres),
@@ -64,6 +75,7 @@ def read_table(reply: Reply, remarks: Remarks) -> Records:
         return _exact(reply, names, delimiter)
     rows = list(_Lines(reply, names, delimiter, remarks).rows())
     columns = {name: [row[place] for row in rows] for place, name in _first_places(names)}
+    spreadsheet.restore(columns, reply.origin)
     return Records(columns, len(rows), reply.origin)
 
 
@@ -126,6 +138,8 @@ class _Lines:
         self._header = self._lines[self._first - 1] if self._first else None
         self._closed = bool(reply.details.get("closed"))  # Each record ends with a delimiter.
         self._spans = self._column_spans()
+        # Slurm never quotes, and a job's name may start with a quote. A spreadsheet does quote.
+        self._quoted = delimiter in ",;\t" or self._lines[max(0, self._first - 1)].count('"') > 2
         self._free = [names.index(name) for name in _FREE_TEXT if name in names]
 
     def rows(self) -> Iterator[list[str]]:
@@ -152,8 +166,8 @@ class _Lines:
         yield from [last] if last else []
 
     def _is_furniture(self, line: str) -> bool:
-        bare = not line.replace(self._delimiter, "").strip(" \t-")
-        return bare or line == self._header or line.startswith("CLUSTER: ")
+        bare = not line.replace(self._delimiter, "").strip(' \t-,"')
+        return bare or line == self._header or line.startswith(("CLUSTER: ", "```"))
 
     def _continues_last_field(self, line: str) -> bool:
         starts_record = self._delimiter in line and self._fits(self._split(line)[:1])
@@ -195,6 +209,14 @@ class _Lines:
     def _split(self, text: str) -> list[str]:
         if self._delimiter == BLANKS:
             return text.split()
+        if '"' in text and self._quoted and len(self._delimiter) == 1:
+            with suppress(csv.Error):
+                (cells,) = csv.reader([text], delimiter=self._delimiter, skipinitialspace=True)
+                return cells[:-1] if self._closed and not cells[-1] else cells
+        elif text[:1] == '"' == text[-1:]:  # A whole line that a spreadsheet took for one cell.
+            text = text[1:-1].replace('""', '"')
+        if self._header and self._header.endswith(",") and self._delimiter != ",":
+            text = text.rstrip(",")  # It split the lines at their commas, and padded short ones.
         return (text.rstrip().removesuffix(self._delimiter) if self._closed else text).split(
             self._delimiter
         )
