@@ -69,6 +69,7 @@ class Run(Struct, kw_only=True, gc=False):
     restarts: int = 0
 
     submitted_at: float | None = None
+    eligible_at: float | None = None  # From when nothing but hardware kept it waiting.
     started_at: float | None = None
     ended_at: float | None = None
     elapsed_seconds: float | None = None
@@ -76,10 +77,12 @@ class Run(Struct, kw_only=True, gc=False):
     expires_at: float | None = None  # When its time limit runs out.
 
     nodes: tuple[str, ...] = ()
+    node_count: int | None = None  # Held or asked for.
     cpus: float | None = None
     host_mem_gib: float | None = None
     gpus: float | None = None  # The sum of its grants' `gpus`; 0 for a run without GPUs.
     grants: tuple[Grant, ...] = ()
+    asked: tuple[Grant, ...] = ()  # What a run that ended without starting had waited for.
     summary: str | None = None  # Usage stored with the run, still encoded: see Scheduler.
 
     @property

@@ -26,13 +26,13 @@ from gputally.sources.slurm.tabular import whole_records
 # Neither list may start or end with free text: see tabular.py.
 _QUEUE_FIELDS = (
     "JobID,JobArrayID,Cluster,UserName,Account,Partition,QOS,State,Reason,NodeList,NumTasks,"
-    "SubmitTime,StartTime,EndTime,TimeUsed,TimeLimit,RestartCnt,tres-alloc,tres-per-job,"
-    "tres-per-node,tres-per-task,Name,NumNodes"
+    "SubmitTime,EligibleTime,StartTime,EndTime,TimeUsed,TimeLimit,RestartCnt,tres-alloc,"
+    "tres-per-job,tres-per-node,tres-per-task,Name,NumNodes"
 )
 _HISTORY_FIELDS = (
     "JobIDRaw,JobID,Cluster,User,Partition,QOS,State,Start,End,NodeList,AllocTRES,AdminComment"
 )
-_DETAIL_FIELDS = ",Account,Submit,TimelimitRaw,ReqTRES,Reason,JobName"
+_DETAIL_FIELDS = ",Account,Submit,Eligible,TimelimitRaw,ReqTRES,Reason,JobName"
 _STEP_FIELDS = ",NTasks,TotalCPU,TRESUsageInMax,TRESUsageInTot"
 _CONFIG_FILES = ("/etc/slurm/slurm.conf", "/run/slurm/conf/slurm.conf")
 _SNAPSHOT_KINDS = frozenset(

@@ -101,6 +101,7 @@ def parse_jobs(records: Records, cluster: str | None, remarks: Remarks) -> list[
             elapsed_seconds=elapsed,
             limit_seconds=limit,
             nodes=nodes,
+            node_count=tres.nodes,
             cpus=tres.cpus or cpus,
             host_mem_gib=tres.mem_gib,
             gpus=gpus,
@@ -147,8 +148,11 @@ def _allocation(text: str) -> tuple[Tres, tuple[Grant, ...], float | None]:
 def _finish(runs: list[Run], records: Records) -> None:
     """What only some records need: array ids, waiting jobs' requests, forecast times."""
     restarts = records.parsed("restarts", values.whole)
+    eligible = records.parsed("eligible", values.instant)
+    node_counts = records.parsed("nodes", values.least_count)
     for row, run in enumerate(runs):
-        run.restarts = restarts[row] or 0
+        run.restarts, run.eligible_at = restarts[row] or 0, eligible[row]
+        run.node_count = run.node_count or len(run.nodes) or node_counts[row]
         try:
             if not run.id.isdecimal():
                 _read_id(run)
@@ -157,7 +161,7 @@ def _finish(runs: list[Run], records: Records) -> None:
             elif run.phase is Phase.HOLDING:
                 _read_expiry(run)
             elif not run.elapsed_seconds:
-                _read_empty_run(run, start_known="start" in records)
+                _read_empty_run(run, records, row)
         except ValueError as error:
             records.damaged[row] = str(error)
 
@@ -183,8 +187,10 @@ def task_ranges(tasks: str) -> list[range]:
     return ranges
 
 
-def _read_empty_run(run: Run, *, start_known: bool) -> None:
-    if start_known and not run.nodes and run.started_at in (None, run.ended_at):
+def _read_empty_run(run: Run, records: Records, row: int) -> None:
+    if "start" in records and not run.nodes and run.started_at in (None, run.ended_at):
+        if "reqtres" in records and (tres := parse_tres(records.columns["reqtres"][row])):
+            run.asked = grants_of(tres.gres, None)
         run.gpus, run.grants, run.elapsed_seconds = 0, (), 0  # Cancelled as it waited.
     elif run.elapsed_seconds is None and run.started_at and run.ended_at:
         if run.ended_at < run.started_at:
@@ -221,6 +227,7 @@ def _read_request(run: Run, records: Records, row: int) -> None:
         asked = (replace(asked[0], model=options[0].model),)  # A type that TRES does not track.
     if tres:
         run.cpus, run.host_mem_gib = tres.cpus or run.cpus, tres.mem_gib
+        run.node_count = tres.nodes or run.node_count
     if tres or asked:
         run.grants = grants_of(asked, None)
         run.gpus = gpus_in(run.grants)

@@ -21,6 +21,7 @@ _SPELLINGS = {
     "cpus": "ncpus numcpus alloccpus cputot",
     "tasks": "ntasks numtasks",
     "submit": "submittime",
+    "eligible": "eligibletime",
     "start": "starttime",
     "end": "endtime",
     "elapsed": "time timeused runtime",

@@ -18,7 +18,7 @@ RESERVATION_KEYS = "ReservationName StartTime EndTime Nodes Users Groups Account
 JOB_KEYS = (
     "JobId ArrayJobId ArrayTaskId HetJobId HetJobOffset UserId Account QOS JobState Reason "
     "RunTime TimeLimit SubmitTime StartTime EndTime Partition NodeList NumNodes NumCPUs NumTasks "
-    "TRES ReqTRES AllocTRES TresPerJob TresPerNode TresPerTask Restarts AdminComment"
+    "TRES ReqTRES AllocTRES TresPerJob TresPerNode TresPerTask Restarts EligibleTime AdminComment"
 )
 
 # In a node's record, free text comes last, and may look like any key.
