@@ -59,7 +59,7 @@ class Tally:
         added = [0.0] * len(shares)
         if not shares or chunk.spans.is_empty():
             return added
-        rows = _weighted_rows(chunk, shares)
+        rows = weighted_rows(chunk, shares)
         totals = rows.group_by("slot").agg(
             _weight.sum(), (_weight * pl.col("mean")).sum().alias("weighted"), pl.col("peak").max()
         )
@@ -101,7 +101,7 @@ class Tally:
         self._ranks = pl.concat([self._ranks, new]).group_by("sum", "level").agg(_weight.sum())
 
 
-def _weighted_rows(chunk: Chunk, shares: Sequence[Share]) -> pl.DataFrame:
+def weighted_rows(chunk: Chunk, shares: Sequence[Share]) -> pl.DataFrame:
     """Each share's spans, with the seconds that they count for."""
     wanted = pl.DataFrame(
         {
