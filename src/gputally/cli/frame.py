@@ -30,6 +30,8 @@ _COMMON: dict[str, dict[str, Any]] = {
     "--prometheus": {"metavar": "URL", "help": "A server with Prometheus' query API."},
     "--scrape": {"metavar": "URL", "multiple": True, "help": "An exporter's /metrics."},
     "--from": {"metavar": "PATH", "multiple": True, "help": "Read saved output or a recording."},
+    "--store": {"metavar": "PATH_OR_URL", "help": "An SQLite file, postgresql://..., or none."},
+    "--server": {"metavar": "URL", "help": "Ask a running `gputally serve`."},
     "--fields": {"metavar": "LIST", "help": "The columns of saved output that has no header."},
     "--since": {"metavar": "T", "help": "7d, 90m, an ISO date or time, or epoch seconds."},
     "--until": {"metavar": "T", "help": "The same; now by default."},
@@ -63,9 +65,12 @@ def status_of(report: Report) -> int:
 
 
 def reporting(
-    *, watch: bool = False, status: Callable[[Report], int] = status_of
+    *, watch: bool = False, live: bool = False, status: Callable[[Report], int] = status_of
 ) -> Callable[[Callable[..., Report]], Body]:
-    """Turns `body(site, **own_options) -> Report` into a command. Put it nearest the function."""
+    """Turns `body(site, **own_options) -> Report` into a command. Put it nearest the function.
+
+    A `live` command is about the systems themselves, so a store never stands in for them.
+    """
 
     def decorate(body: Callable[..., Report]) -> Body:
         @functools.wraps(body)
@@ -74,7 +79,11 @@ def reporting(
             watching, interval = arguments.pop("watch", False), arguments.pop("interval", 0)
 
             def make() -> Report:
-                site = Site(config, progress=progress_bar)
+                if config.settings.server and not live:
+                    from gputally.cli.remote import fetch_report
+
+                    return fetch_report(config.settings)
+                site = Site(config, progress=progress_bar, live=live)
                 site.window  # noqa: B018 - a mistyped time is refused even where it has no use
                 return body(site, **arguments)
 

@@ -14,7 +14,7 @@ from gputally.model.errors import UsageError
 
 ENV_PREFIX = "GPUTALLY_"
 # Each is typed by the code that uses it, so that `free` need not import that code.
-SECTIONS = ("telemetry", "kubernetes", "health")
+SECTIONS = ("telemetry", "kubernetes", "health", "collect", "advice", "serve")
 
 Options = Mapping[str, str | tuple[str, ...] | None]
 
@@ -34,6 +34,7 @@ class Config(Struct, frozen=True, kw_only=True):
     entries: tuple[Entry, ...] = ()
     sections: dict[str, dict[str, Value]] = {}
     ignored: tuple[str, ...] = ()  # Keys that are valid, but have no effect.
+    named: frozenset[str] = frozenset()  # The keys that were given as options of the command.
 
     def section(self, name: str, settings_type: type[S]) -> S:
         """The section's keys, under variables such as GPUTALLY_TELEMETRY_TOKEN."""
@@ -70,13 +71,15 @@ def load_config(
             hint = nearest(key, [*known, *SECTIONS, *rule_names, *ignored_keys])
             raise UsageError(f"{value.place}: unknown key {key!r}. {hint}")
     values = _overlay(values, _from_environment(ENV_PREFIX, Settings))
-    values = _overlay(values, _from_options(options or {}))
+    named = _from_options(options or {})
+    values = _overlay(values, named)
     return Config(
         settings=decode(values, Settings, str(file)),
         path=file,
         entries=tuple(entries),
         sections=sections,
         ignored=tuple(ignored),
+        named=frozenset(named),
     )
 
 

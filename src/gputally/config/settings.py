@@ -4,7 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
-from gputally.model.units import Days, Seconds
+from gputally.model.prices import PriceOverride
+from gputally.model.units import Amount, Days, Seconds
 
 
 class Secret(str):
@@ -22,6 +23,9 @@ class Settings(Struct, frozen=True, kw_only=True, rename="kebab"):
     prometheus: str | None = None
     scrape: tuple[str, ...] = ()
     saved: tuple[str, ...] = field(default=(), name="from")
+    store: Secret | None = None  # A URL may hold a password.
+    server: str | None = None
+    server_token: Secret | None = None
     fields: str | None = None
     since: str | None = None
     until: str | None = None
@@ -29,6 +33,15 @@ class Settings(Struct, frozen=True, kw_only=True, rename="kebab"):
     timeout: Seconds | None = None
     slurm_path: str | None = None
     partition_renamings: dict[str, str] = {}
+    use_external_db: bool = False
+    jobstats_config_path: str = "/etc/jobstats"
+
+    # Money and energy
+    prices: dict[str, Amount] = {}
+    price_overrides: tuple[PriceOverride, ...] = ()
+    currency: str = "USD"
+    list_prices: bool = True
+    co2_kg_per_kwh: Amount | None = None
 
     # How to show it
     output: Literal["table", "json", "csv", "html"] = "table"

@@ -1,9 +1,11 @@
 """Everything that a report may ask: the settings, and the sources that they lead to."""
 
+import os
 import time
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, TypeVar, cast
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from msgspec.structs import replace
 
@@ -18,6 +20,9 @@ from gputally.model.scheduler import Reply, RunQuery, Scheduler
 from gputally.model.units import SECONDS_PER_DAY
 from gputally.model.window import Window, parse_instant
 
+if TYPE_CHECKING:
+    from gputally.reports.connect.store import Stored
+
 T = TypeVar("T")
 
 NO_SCHEDULER = (
@@ -30,7 +35,11 @@ NO_SCHEDULER = (
 class Site:
     """Made anew for each report: it has one `now`, and gathers that report's remarks."""
 
-    def __init__(self, config: Config, *, progress: Progress = silent) -> None:
+    def __init__(self, config: Config, *, progress: Progress = silent, live: bool = False) -> None:
+        """With a store, every source is the store and `now` is its latest collection.
+
+        `live` is for work on the systems themselves, such as collecting or cancelling.
+        """
         self.config = config
         self.settings = config.settings
         self.progress = progress
@@ -42,8 +51,41 @@ class Site:
         self._replies: list[Reply] = []
         self._recorded_window: Window | None = None
         self._opened: dict[Callable[[Site], Any], Any] = {}
+        self.stored: Stored | None = None
         if self.offline:
             self._load_saved()
+        elif not live and self._wants_store():
+            self.read_store()
+
+    @property
+    def store_location(self) -> str | None:
+        """The store that the settings name, or else the default one, which may not exist."""
+        if named := self.settings.store:
+            return None if named.lower() == "none" else str(named)
+        home = os.environ.get("XDG_DATA_HOME") or Path("~/.local/share").expanduser()
+        return str(Path(home, "gputally/store.db"))
+
+    @property
+    def has_default_store(self) -> bool:
+        """It exists, and no other source of history is named on the command line."""
+        others = {"prometheus", "scrape", "kubeconfig"} & self.config.named
+        unnamed = not (self.settings.store or self.offline or others)
+        return unnamed and os.access(self.store_location or "", os.R_OK)
+
+    @property
+    def collected_at(self) -> float | None:
+        return self.stored.collected.end if self.stored else None
+
+    def read_store(self) -> None:
+        """From here on the store stands in for the schedulers and for telemetry."""
+        from gputally.reports.connect.store import Stored
+
+        self.stored = Stored(self)
+        self.now = self.stored.collected.end
+        self.simulated = self.stored.store.simulated
+        self.schedulers = self.stored.schedulers
+        self._opened.clear()
+        self.__dict__.pop("window", None)
 
     def saved(self, source: str) -> list[Reply]:
         """What --from holds for slurm, kubernetes or telemetry."""
@@ -103,18 +145,18 @@ class Site:
             return scheduler.history(replace(query, clusters=tuple(own)))
 
         systems = {each.system for each in self.schedulers}
-        if systems and "slurm" not in systems and not self.offline:
+        if systems and (self.stored or "slurm" not in systems) and not self.offline:
+            remedy = "Name its kubeconfig context with --cluster."
             for name in sorted(set(unclaimed) - claimed):
-                message = (
-                    f"Cluster {name} was not read. Name its kubeconfig context with --cluster."
-                )
-                self.remarks.problem("config", message)
+                why = "It is not in the store." if self.stored else remedy
+                self.remarks.problem("config", f"Cluster {name} was not read. {why}")
         return self.ask(own_history, required=required)
 
     def find(self, run_id: str) -> list[Run]:
         runs = self.ask(lambda each: each.find(run_id))
         if not runs:
             place = "the saved input" if self.offline else "the scheduler"
+            place = "the store" if self.stored else place
             raise SourceError(
                 "\n".join(
                     [
@@ -157,6 +199,12 @@ class Site:
             **{"as_of": self.now, **more},
         )
 
+    def _wants_store(self) -> bool:
+        if self.settings.store:
+            return self.store_location is not None
+        telemetry = self.settings.prometheus or self.settings.scrape
+        return self.has_default_store and not telemetry and not self.schedulers
+
     def _load_saved(self) -> None:
         from gputally.sources.saved import read_saved
 
@@ -173,6 +221,8 @@ class Site:
                 self._recorded_window = latest.window
 
     def _why_no_scheduler(self) -> str:
+        if self.stored:
+            return "The store holds only telemetry. Run `gputally collect` where a scheduler is."
         if self.settings.scheduler == "none":
             return "This report needs a scheduler, and --scheduler is none. Leave that option out."
         if self.offline:

@@ -19,6 +19,8 @@ NO_TELEMETRY = (
 
 def connect(site: Site) -> Telemetry | None:
     """What the settings name. Use `site.source(connect)`, so that it is opened once."""
+    if site.stored:
+        return site.stored.telemetry()
     settings, saved = site.settings, site.saved("telemetry")
     if not (settings.prometheus or settings.scrape or saved):
         return None
@@ -40,7 +42,7 @@ def connect(site: Site) -> Telemetry | None:
 
 def connect_or_local(site: Site) -> Telemetry | None:
     """With nothing named, this machine's own cards. They have no history, so runs never use it."""
-    if (named := site.source(connect)) or site.offline:
+    if (named := site.source(connect)) or site.offline or site.stored:
         return named
     from gputally.sources.telemetry.nvml import open_local
 

@@ -1,0 +1,51 @@
+"""One name for a run within its cluster, and one record of it from several sightings."""
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from gputally.model.runs import Phase, Run
+
+# What a later record knows better than one made while the run held its GPUs.
+_OUTCOME = (
+    "phase state reason out_of_memory restarts ended_at elapsed_seconds limit_seconds expires_at"
+).split()
+
+
+def identity(run: Run) -> str:
+    """A pod's UID never comes again. A job's id does, with each attempt and when ids wrap."""
+    if run.container is not None and run.raw_id != run.id:
+        return f"{run.raw_id}/{run.container}"
+    start = f"{run.started_at:.0f}" if run.started_at else f"waiting {run.submitted_at or 0:.0f}"
+    return f"{run.raw_id}/{run.container or ''}@{start}"
+
+
+def updated(known: Run, later: Run) -> Run:
+    """Only while a run holds its cards are they, and a pod's labels, known in full."""
+    if known.started_at is None or later.started_at is None:
+        return later
+    if later.phase is Phase.HOLDING and _detail(later) >= _detail(known):
+        return later
+    if _detail(later) > _detail(known):
+        return later
+    if known.container is None:
+        return replace(later, grants=known.grants, gpus=known.gpus)
+    return replace(known, **{name: getattr(later, name) for name in _OUTCOME})
+
+
+def merged(*sightings: Iterable[Run]) -> list[Run]:
+    """Each run once. Later sightings come last."""
+    runs: dict[str, Run] = {}
+    for run in (run for each in sightings for run in each):
+        name = identity(run)
+        runs[name] = updated(runs[name], run) if name in runs else run
+    return list(runs.values())
+
+
+def _detail(run: Run) -> tuple[bool, ...]:
+    grants = run.grants
+    return (
+        any(grant.indexes or grant.uuids for grant in grants),
+        bool(grants) and all(grant.cards is not None for grant in grants),
+        bool(grants) and all(grant.model for grant in grants),
+    )

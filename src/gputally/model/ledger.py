@@ -1,0 +1,116 @@
+"""The ledger's lines. Every amount adds up over time and over keys, so any total is a sum."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from msgspec import Struct
+
+
+class Amounts(NamedTuple):
+    """Seconds of physical cards, unless the name says otherwise."""
+
+    unavailable: float = 0.0
+    free: float = 0.0
+    stranded: float = 0.0
+    assumed: float = 0.0  # The capacity that is taken from a later look at the nodes.
+    idle_joules: float = 0.0  # Drawn by cards that nobody held.
+
+    held: float = 0.0
+    joules: float = 0.0
+
+    # From samples. `hurt` is the unused time in which others waited for that kind of GPU, and
+    # `crowd` the same weighted by the number of their jobs.
+    borrowed: float = 0.0
+    used: float = 0.0
+    unused: float = 0.0
+    hurt: float = 0.0
+    crowd: float = 0.0
+
+    # Held time without samples, and what it would add to `hurt` and `crowd` if it were all unused.
+    gap: float = 0.0
+    gap_hurt: float = 0.0
+    gap_crowd: float = 0.0
+
+    # The part of the gap that a run's stored summary tells of.
+    told_used: float = 0.0
+    told_unused: float = 0.0
+    told_hurt: float = 0.0
+    told_crowd: float = 0.0
+
+
+def added(amounts: Iterable[Amounts]) -> Amounts:
+    return Amounts(*map(sum, zip(*amounts, strict=True)))
+
+
+class Summary(Struct, frozen=True, gc=False):
+    """The parts of a run's held time that its stored summary shows as used and as unused."""
+
+    used: float = 0.0
+    unused: float = 0.0
+
+    def fill(self, amounts: Amounts) -> Amounts:
+        """A summary can come days after the line was drawn, or come again."""
+        return amounts._replace(
+            told_used=amounts.gap * self.used,
+            told_unused=amounts.gap * self.unused,
+            told_hurt=amounts.gap_hurt * self.unused,
+            told_crowd=amounts.gap_crowd * self.unused,
+        )
+
+
+class Key(Struct, frozen=True, kw_only=True, gc=False, omit_defaults=True, cache_hash=True):
+    """What a line is grouped and priced by. Hours that nobody held have no group or owner."""
+
+    cluster: str | None = None
+    pool: str | None = None
+    model: str | None = None
+    spot: bool | None = None
+    group: str | None = None
+    owner: str | None = None
+
+
+class Line(Struct, gc=False):
+    start: float  # Of its period.
+    key: Key
+    amounts: Amounts
+    workload: str | None = None
+    run: str | None = None  # See `identity`.
+
+
+class Demand(Struct, gc=False):
+    """One model of one cluster over an hour, or over the part of it in the window."""
+
+    cluster: str | None
+    model: str | None
+    start: float
+    end: float
+    capacity: float  # Seconds of physical cards, as are the next two.
+    held: float
+    waiting: float
+
+
+class Loss(Struct, kw_only=True, gc=False):
+    """A run that ended on a card with a critical finding. All of its hours count, at its end."""
+
+    run: str
+    id: str
+    workload: str
+    key: Key
+    node: str | None
+    index: int | None
+    check: str
+    detail: str
+    state: str | None
+    ended_at: float
+    seconds: float
+
+
+class Books(Struct):
+    lines: list[Line] = []
+    demand: list[Demand] = []
+    losses: list[Loss] = []
+
+    def extend(self, other: "Books") -> None:
+        self.lines += other.lines
+        self.demand += other.demand
+        self.losses += other.losses

@@ -1,0 +1,95 @@
+"""Opens the store, and puts it in the place of the schedulers and of telemetry."""
+
+import time
+from functools import partial
+from typing import TYPE_CHECKING
+
+from gputally.model.errors import SourceError, UsageError
+from gputally.model.remarks import Remarks
+from gputally.model.scheduler import Scheduler
+from gputally.model.telemetry import Telemetry
+from gputally.model.units import SECONDS_PER_DAY, SECONDS_PER_HOUR, duration_text
+from gputally.model.window import Window, iso_utc
+from gputally.store.scheduler import StoredScheduler
+from gputally.store.store import NO_SCHEDULER, Cluster, Store
+
+if TYPE_CHECKING:
+    from gputally.reports.site import Site
+
+_BEHIND_SECONDS = 900
+
+
+class Stored:
+    """The clusters of a store that the settings choose."""
+
+    def __init__(self, site: "Site") -> None:
+        assert site.store_location
+        self._remarks = site.remarks
+        self.store = Store.for_reading(site.store_location)
+        self.clusters = _chosen(site, self.store)
+        windows = [window for each in self.clusters if (window := each.collected)]
+        self.collected = Window(min(w.start for w in windows), max(w.end for w in windows))
+        self.age_seconds = max(0.0, time.time() - self.collected.end)
+        systems = dict.fromkeys(each.system for each in self.clusters)
+        self.schedulers: list[Scheduler] = [
+            StoredScheduler(
+                self.store,
+                [each for each in self.clusters if each.system == system],
+                partial(_wording, system),
+            )
+            for system in systems
+            if system != NO_SCHEDULER
+        ]
+        self._say_how_old()
+        if ignored := sorted({"prometheus", "scrape"} & site.config.named):
+            site.remarks.note(f"--{ignored[0]} is not read beside a store. Add --store none.")
+
+    def telemetry(self) -> Telemetry | None:
+        if not (clusters := [each for each in self.clusters if each.state.has_buckets]):
+            return None
+        from gputally.store.telemetry import StoredTelemetry
+
+        return StoredTelemetry(self.store, clusters, self._remarks)
+
+    def bucket_seconds(self, at: float) -> float:
+        """The length of the coarsest buckets at that time."""
+        states = [each.state for each in self.clusters]
+        if any(at < each.daily_before for each in states):
+            return SECONDS_PER_DAY
+        return SECONDS_PER_HOUR if any(at < each.hourly_before for each in states) else 300
+
+    def _say_how_old(self) -> None:
+        end, age = self.collected.end, duration_text(self.age_seconds)
+        self._remarks.note(f"From the store, collected up to {iso_utc(end)} ({age} ago).")
+        for each in self.clusters:
+            if (reached_at := each.state.reached_at or 0) < end - _BEHIND_SECONDS:
+                self._remarks.note(f"{each.label} was last collected at {iso_utc(reached_at)}.")
+
+
+def _chosen(site: "Site", store: Store) -> list[Cluster]:
+    clusters = [each for each in store.clusters() if each.collected]
+    if not clusters:
+        raise SourceError(f"Nothing has been collected into {store.place}. Run `gputally collect`.")
+    system, names = site.settings.scheduler, site.settings.cluster
+    held = ", ".join(f"{each.label} ({each.system})" for each in clusters)
+    chosen = [each for each in clusters if system in (None, "none", each.system)]
+    if names and "all" not in names:
+        chosen = [each for each in chosen if each.name in names]
+        if missing := set(names) - {each.name for each in chosen}:
+            raise UsageError(f"--cluster: the store has no {min(missing)!r}. It has: {held}.")
+    if not chosen:
+        raise UsageError(f"--scheduler: the store has no {system} cluster. It has: {held}.")
+    return chosen
+
+
+def _wording(system: str) -> Scheduler:
+    """A scheduler that reads nothing, and knows how its commands are spelled."""
+    if system == "slurm":
+        from gputally.sources.slurm.fetch import SavedSlurm
+        from gputally.sources.slurm.scheduler import Slurm
+
+        return Slurm(SavedSlurm([], ()), (), Remarks())
+    from gputally.sources.kubernetes.scheduler import Kubernetes
+    from gputally.sources.kubernetes.settings import KubernetesSettings
+
+    return Kubernetes([], KubernetesSettings(), Remarks(), lambda inventories, window: None)

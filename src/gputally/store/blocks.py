@@ -1,0 +1,224 @@
+"""Buckets, in compressed columns: a block holds one family of readings of one shelf over an hour.
+
+A row for each bucket would take ten times the space, and most of a pass's time to insert.
+"""
+
+import io
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+
+import msgspec
+import polars as pl
+from msgspec.structs import replace
+
+from gputally.model.readings import HOST, MEMORY, Channel, Device, Holder, Reading
+from gputally.model.telemetry import Chunk, Query, Span
+from gputally.model.units import SECONDS_PER_HOUR
+from gputally.model.window import Window
+from gputally.store.database import StoreError, listed
+from gputally.store.devices import Devices
+from gputally.store.overwrite import CHANNEL, SLOT_SECONDS, overwritten
+from gputally.store.store import Cluster, Store, encode
+
+# Grains. The hour under way has a loose block for every five minutes, so a pass rewrites little.
+LOOSE, FINE, HOURLY, DAILY = 0, SLOT_SECONDS, SECONDS_PER_HOUR, 24 * SECONDS_PER_HOUR
+LEDGER_READINGS = frozenset({Reading.BUSY_PCT, Reading.HELD, Reading.POWER_WATTS})
+_OF_RUNS = frozenset({*MEMORY, *HOST, *(each for each in Reading if each.endswith("_pct"))})
+_PRESENT = ""  # In place of a reading: the device reported, though none of the ledger's readings.
+_LONGEST_BLOCK_SECONDS = 26 * SECONDS_PER_HOUR
+_BYTES_PER_CHUNK = 8 * 2**20
+_SHELVES_AT_A_GO = 4
+_SPAN = list(Span.__struct_fields__)
+_SCHEMA = (
+    {"device": pl.Int64} | dict.fromkeys(CHANNEL[1:], pl.String) | dict.fromkeys(_SPAN, pl.Float64)
+)
+_READINGS = {each.value: each for each in Reading}
+_start = pl.col("start")
+
+
+def _family(reading: Reading) -> int:
+    return 0 if reading in LEDGER_READINGS else 1 if reading in _OF_RUNS else 2
+
+
+class Blocks:
+    def __init__(self, store: Store, cluster: Cluster) -> None:
+        self._store = store
+        self._database = store.database
+        self._cluster = cluster
+        self.devices = Devices(store, cluster)
+
+    def put(
+        self, chunk: Chunk, kept: Sequence[Device], is_placed: Callable[[Device], bool]
+    ) -> None:
+        """Five-minute buckets, of the `kept` devices only. What is stored is never lessened."""
+        rows = self._rows(chunk, self.devices.register(kept, is_placed))
+        if rows.is_empty():
+            return
+        slots = rows.select((_start // SLOT_SECONDS * SLOT_SECONDS).unique().sort())["start"]
+        hours = {self._store.calendar.around(slot, "hour") for slot in slots}
+        for hour in sorted(hours, key=lambda each: each.start):
+            inside = [slot for slot in slots if hour.start <= slot < hour.end]
+            packed = self._database.value(
+                "SELECT MAX(grain) FROM blocks WHERE cluster_id = ? AND since = ?",
+                (self._cluster.id, hour.start),
+            )
+            if packed or len(inside) * SLOT_SECONDS > hour.seconds / 2:
+                for shelves in self.batches():
+                    self._overwrite(_within(rows, hour), hour, FINE, shelves)
+                continue
+            for slot in (Window(start, start + SLOT_SECONDS) for start in inside):
+                self._overwrite(_within(rows, slot), slot, LOOSE, None)
+
+    def chunks(self, query: Query, window: Window) -> Iterator[Chunk]:
+        devices, shelves, families = self._narrowed(query)
+        for part in self.parts(query, window):
+            rows = _within(self._read(part, shelves, families), part)
+            if devices is not None:
+                rows = rows.filter(pl.col("device").is_in(devices))
+            yield self._chunk(rows, part, query.readings)
+
+    def parts(self, query: Query, window: Window) -> list[Window]:
+        """The window in steps of bounded size; none if it has no buckets."""
+        condition, values = self._choice(window, *self._narrowed(query)[1:])
+        sizes = self._database.rows(
+            f"SELECT since, SUM(LENGTH(content)) FROM blocks WHERE {condition} "
+            "GROUP BY 1 ORDER BY 1",
+            values,
+        )
+        edges, size = [window.start] if sizes else [], 0
+        for since, more in sizes:
+            if size and size + more > _BYTES_PER_CHUNK and since > window.start:
+                edges.append(since)
+                size = 0
+            size += more
+        return list(map(Window, edges, [*edges[1:], window.end]))
+
+    def oldest(self, grains: Collection[int], before: float) -> float | None:
+        """The start of the oldest block of those grains that ends by then."""
+        since = self._database.value(
+            f"SELECT MIN(since) FROM blocks WHERE cluster_id = ? AND grain IN ({listed(grains)}) "
+            "AND since < ? AND until <= ?",
+            (self._cluster.id, before, before),
+        )
+        return None if since is None else float(since)
+
+    def repack(
+        self, window: Window, grain: int, coarsen: Callable[[Chunk], Chunk] | None = None
+    ) -> None:
+        """The window's blocks become one for each shelf and family."""
+        ids = {device: number for number, device in self.devices.by_id.items()}
+        for shelves in self.batches():
+            rows = self._read(window, shelves)
+            if coarsen and not rows.is_empty():
+                rows = self._rows(coarsen(self._chunk(rows, window, frozenset(Reading))), ids)
+            self._write(rows, window, grain, shelves)
+
+    def batches(self) -> list[list[int]]:
+        """An hour of a large fleet is too much to hold at once."""
+        shelves = sorted(set(self.devices.shelves.values()))
+        return [shelves[n : n + _SHELVES_AT_A_GO] for n in range(0, len(shelves), _SHELVES_AT_A_GO)]
+
+    def _narrowed(self, query: Query) -> tuple[list[int] | None, set[int] | None, set[int]]:
+        """Its devices, shelves and families. The first family shows which devices reported."""
+        devices = self.devices.matching(query)
+        shelves = None if devices is None else {self.devices.shelves[each] for each in devices}
+        return devices, shelves, {0, *map(_family, query.readings)}
+
+    def _overwrite(
+        self, rows: pl.DataFrame, window: Window, grain: int, shelves: list[int] | None
+    ) -> None:
+        if shelves is not None:
+            rows = rows.filter(self._shelf().is_in(shelves))
+        self._write(overwritten(self._read(window, shelves), rows), window, grain, shelves)
+
+    def _write(
+        self, rows: pl.DataFrame, window: Window, grain: int, shelves: list[int] | None
+    ) -> None:
+        condition, values = self._choice(window, shelves)
+        self._database.run(f"DELETE FROM blocks WHERE {condition}", values)
+        families = {each.value: _family(each) for each in Reading}
+        parts = rows.with_columns(
+            shelf=self._shelf(), family=pl.col("reading").replace_strict(families, default=0)
+        ).partition_by("shelf", "family", as_dict=True, include_key=False)
+        self._database.insert(
+            "blocks",
+            (
+                (self._cluster.id, window.start, *key, window.end, grain, _packed(part))
+                for key, part in parts.items()
+            ),
+        )
+
+    def _shelf(self) -> pl.Expr:
+        return pl.col("device").replace_strict(self.devices.shelves, return_dtype=pl.Int64)
+
+    def _read(
+        self, window: Window, shelves: Iterable[int] | None, families: Iterable[int] = (0, 1, 2)
+    ) -> pl.DataFrame:
+        condition, values = self._choice(window, shelves, families)
+        found = self._database.rows(
+            f"SELECT content FROM blocks WHERE {condition} ORDER BY since", values
+        )
+        try:
+            frames = [pl.read_ipc(io.BytesIO(content)) for (content,) in found]
+            return pl.concat(frames or [pl.DataFrame(schema=_SCHEMA)], rechunk=True)
+        except (pl.exceptions.PolarsError, OSError) as error:
+            raise StoreError(
+                f"Buckets in the store {self._store.place} are damaged: {error}. Restore a backup."
+            ) from None
+
+    def _choice(
+        self, window: Window, shelves: Iterable[int] | None, families: Iterable[int] = (0, 1, 2)
+    ) -> tuple[str, tuple[float, ...]]:
+        condition = "cluster_id = ? AND since > ? AND since < ? AND until > ?"
+        condition += f" AND family IN ({listed(families)})"
+        condition += "" if shelves is None else f" AND shelf IN ({listed(shelves)})"
+        earliest = window.start - _LONGEST_BLOCK_SECONDS
+        return condition, (self._cluster.id, earliest, window.end, window.start)
+
+    def _rows(self, chunk: Chunk, ids: dict[Device, int]) -> pl.DataFrame:
+        holders = {each: encode(each) for each in {c.holder for c in chunk.channels} if each}
+        names = pl.DataFrame(
+            {
+                "device": [ids.get(each.device) for each in chunk.channels],
+                "reading": [str(each.reading) for each in chunk.channels],
+                "holder": [holders[each.holder] if each.holder else "" for each in chunk.channels],
+                "detail": [str(each.detail) for each in chunk.channels],
+            },
+            schema={name: _SCHEMA[name] for name in CHANNEL},
+        )
+        rows = names[chunk.spans["channel"]].hstack(chunk.spans.select(_SPAN)).drop_nulls("device")
+        of_ledger = pl.col("reading").is_in([each.value for each in LEDGER_READINGS])
+        silent = rows.join(
+            rows.filter(of_ledger).select("device").unique(), on="device", how="anti"
+        )
+        marks = silent.unique(["device", "start"], keep="first", maintain_order=True)
+        marks = marks.with_columns(**dict.fromkeys(CHANNEL[1:], pl.lit(_PRESENT)))
+        return pl.concat([rows, marks])
+
+    def _chunk(self, rows: pl.DataFrame, window: Window, readings: Collection[Reading]) -> Chunk:
+        by_id = self.devices.by_id
+        devices = {by_id[each].key: by_id[each] for each in rows["device"].unique().sort()}
+        for each in [each for each in devices.values() if each.instance is not None]:
+            card = replace(each, instance=None, profile=None, instance_uuid=None)
+            devices.setdefault(each.card_key, card)
+        wanted = rows.filter(pl.col("reading").is_in([each.value for each in readings]))
+        names = wanted.select(CHANNEL).unique().sort(CHANNEL).with_row_index("channel")
+        holders = {
+            text: msgspec.json.decode(text, type=Holder) if text else None
+            for text in names["holder"].unique()
+        }
+        channels = [
+            Channel(by_id[device], _READINGS[reading], holders[holder], detail)
+            for _, device, reading, holder, detail in names.iter_rows()
+        ]
+        spans = wanted.join(names, on=CHANNEL).select("channel", *_SPAN).sort("channel", "start")
+        return Chunk(window=window, devices=list(devices.values()), channels=channels, spans=spans)
+
+
+def _within(rows: pl.DataFrame, window: Window) -> pl.DataFrame:
+    return rows.filter(_start.is_between(window.start, window.end, closed="left"))
+
+
+def _packed(rows: pl.DataFrame) -> bytes:
+    buffer = io.BytesIO()
+    rows.write_ipc(buffer, compression="zstd", compat_level=pl.CompatLevel.oldest())
+    return buffer.getvalue()

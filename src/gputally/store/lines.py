@@ -1,0 +1,207 @@
+"""The ledger as it was drawn: lines by hour and run, their totals, demand and losses.
+
+Totals change only together with the lines that they sum, in one transaction.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+from itertools import count
+
+from gputally.model.ledger import Amounts, Books, Demand, Key, Line, Loss, Summary
+from gputally.model.window import Window
+from gputally.store.database import listed
+from gputally.store.store import Cluster, Store, encode
+
+_NAMES = ", ".join(Amounts._fields)
+_SUMS = ", ".join(f"SUM({name})" for name in Amounts._fields)
+_TOTALS = {"hour_totals": "hour", "day_totals": "day"}
+_NOTHING = 1e-4  # Taking a line off a total can leave this much of rounding behind.
+_SIZE = "ABS(unavailable) + ABS(free) + ABS(stranded) + ABS(held) + ABS(idle_joules)"
+
+
+class Lines:
+    def __init__(self, store: Store, cluster: Cluster) -> None:
+        self._store = store
+        self._database = store.database
+        self._cluster = cluster
+        self._keys: dict[int, Key] = {}
+
+    def replace(self, window: Window, books: Books, rows: Mapping[str, int]) -> None:
+        """`books` are by the hour. `rows` gives each run's row by its identity."""
+        calendar, own = self._store.calendar, self._cluster.id
+
+        @cache
+        def periods(start: float) -> tuple[int, int]:
+            return int(calendar.around(start, "day").start), int(
+                calendar.around(start, "hour").start
+            )
+
+        first_day, first_hour = periods(window.start)
+        last_day = int(calendar.around(window.end, "day").start)
+        chosen = f"day BETWEEN {first_day} AND {last_day} AND hour >= {first_hour} AND hour < ?"
+        keys = self._numbered(line.key for line in books.lines)
+        self._post(chosen, [window.end], sign="-")
+        self._database.run(f"DELETE FROM lines WHERE cluster_id = {own} AND {chosen}", [window.end])
+        self._database.insert(
+            "lines",
+            sorted(
+                (
+                    own,
+                    *periods(each.start),
+                    rows[each.run] if each.run else 0,
+                    keys[each.key],
+                    *each.amounts,
+                )
+                for each in books.lines
+            ),
+        )
+        self._post(chosen, [window.end], sign="")
+        for table, period in _TOTALS.items():
+            self._database.run(
+                f"DELETE FROM {table} WHERE cluster_id = ? AND {period} >= ? AND {period} < ? "
+                f"AND {_SIZE} < {_NOTHING}",
+                (own, first_hour if period == "hour" else first_day, window.end),
+            )
+        self._database.run(
+            "DELETE FROM demand WHERE cluster_id = ? AND since >= ? AND since < ?",
+            (own, first_hour, window.end),
+        )
+        self._database.insert(
+            "demand",
+            (
+                (
+                    own,
+                    each.start,
+                    each.model or "",
+                    each.end,
+                    each.capacity,
+                    each.held,
+                    each.waiting,
+                )
+                for each in books.demand
+            ),
+        )
+
+    def fill(self, summaries: Mapping[int, Summary]) -> None:
+        """Takes in late summaries, by their runs' rows."""
+        database, chosen = self._database, f"run_id IN ({listed(summaries)})"
+        rows = database.rows(f"SELECT * FROM lines WHERE {chosen}") if summaries else []
+        if rows:
+            self._post(chosen, [], sign="-", scoped=False)
+            database.run(f"DELETE FROM lines WHERE {chosen}")
+            database.insert(
+                "lines", ((*row[:5], *summaries[row[3]].fill(Amounts(*row[5:]))) for row in rows)
+            )
+            self._post(chosen, [], sign="", scoped=False)
+
+    def merge_day(self, day: Window) -> None:
+        """Its hours become one line for each run. The day's totals stay as they are."""
+        database, values = self._database, (self._cluster.id, int(day.start))
+        chosen = "FROM lines WHERE cluster_id = ? AND day = ?"
+        rows = database.rows(f"SELECT run_id, key_id, {_SUMS} {chosen} GROUP BY 1, 2", values)
+        database.run(f"DELETE {chosen}", values)
+        database.insert("lines", ((*values, int(day.start), *row) for row in rows))
+        database.run(
+            "DELETE FROM hour_totals WHERE cluster_id = ? AND hour >= ? AND hour < ?",
+            (*values, int(day.end)),
+        )
+
+    def sums(self, window: Window, *, by_workload: bool) -> list[Line]:
+        """The window's ends must be those of stored periods."""
+        calendar, own = self._store.calendar, self._cluster.id
+        start, end = int(window.start), int(window.end)
+        first, last = calendar.around(start, "day"), calendar.around(end, "day")
+        if by_workload:
+            rows = self._database.rows(
+                f"SELECT key_id, workload, {_SUMS} FROM lines LEFT JOIN runs ON runs.id = run_id "
+                "WHERE lines.cluster_id = ? AND day BETWEEN ? AND ? AND hour >= ? AND hour < ? "
+                "GROUP BY 1, 2",
+                (own, int(first.start), int(last.start), start, end),
+            )
+            return [Line(start, self._key(row[0]), Amounts(*row[2:]), row[1]) for row in rows]
+        days_from = min(end, start if start == first.start else int(first.end))
+        days_to = max(days_from, int(last.start))
+        parts = (("hour", start, days_from), ("day", days_from, days_to), ("hour", days_to, end))
+        union = " UNION ALL ".join(
+            f"SELECT key_id, {_NAMES} FROM {period}_totals "
+            f"WHERE cluster_id = {own} AND {period} >= {since} AND {period} < {until}"
+            for period, since, until in parts
+        )
+        rows = self._database.rows(f"SELECT key_id, {_SUMS} FROM ({union}) AS totals GROUP BY 1")
+        return [Line(start, self._key(row[0]), Amounts(*row[1:])) for row in rows]
+
+    def unsampled_hours(self, window: Window) -> list[float]:
+        """The starts of the hours in which some card was held for over a minute without samples."""
+        rows = self._database.rows(
+            "SELECT DISTINCT hour FROM hour_totals "
+            "WHERE cluster_id = ? AND hour >= ? AND hour < ? AND gap > 60 ORDER BY 1",
+            (
+                self._cluster.id,
+                int(self._store.calendar.around(window.start, "hour").start),
+                window.end,
+            ),
+        )
+        return [float(hour) for (hour,) in rows]
+
+    def demand(self, window: Window) -> list[Demand]:
+        rows = self._database.rows(
+            "SELECT model, since, until, capacity, held, waiting FROM demand "
+            "WHERE cluster_id = ? AND since >= ? AND since < ?",
+            (self._cluster.id, window.start, window.end),
+        )
+        return [Demand(self._cluster.name, model or None, *rest) for model, *rest in rows]
+
+    def losses(self, window: Window) -> list[Loss]:
+        rows = self._database.rows(
+            "SELECT document FROM losses WHERE cluster_id = ? AND ended_at > ? AND ended_at <= ?",
+            (self._cluster.id, window.start, window.end),
+        )
+        return [self._store.decode(document, Loss) for (document,) in rows]
+
+    def add_losses(self, losses: Iterable[Loss]) -> None:
+        self._database.run_each(
+            "INSERT INTO losses VALUES (?, ?, ?, ?) ON CONFLICT (cluster_id, identity) "
+            "DO UPDATE SET ended_at = excluded.ended_at, document = excluded.document",
+            [(self._cluster.id, each.run, each.ended_at, encode(each)) for each in losses],
+        )
+
+    def _post(
+        self, chosen: str, values: Sequence[float], *, sign: str, scoped: bool = True
+    ) -> None:
+        """Adds the chosen lines to their totals, or takes them off."""
+        sums = ", ".join(f"{sign}SUM({name})" for name in Amounts._fields)
+        scope = f"cluster_id = {self._cluster.id} AND " if scoped else ""
+        for table, period in _TOTALS.items():
+            added = ", ".join(
+                f"{name} = {table}.{name} + excluded.{name}" for name in Amounts._fields
+            )
+            # Days whose hours were merged have no hourly totals.
+            kept = f" AND day >= {int(self._cluster.state.daily_before)}" * (period == "hour")
+            self._database.run(
+                f"INSERT INTO {table} SELECT cluster_id, {period}, key_id, {sums} FROM lines "
+                f"WHERE {scope}{chosen}{kept} GROUP BY 1, 2, 3 "
+                f"ON CONFLICT (cluster_id, {period}, key_id) DO UPDATE SET {added}",
+                values,
+            )
+
+    def _key(self, number: int) -> Key:
+        if number not in self._keys:
+            self._load_keys()
+        return self._keys[number]
+
+    def _load_keys(self) -> None:
+        rows = self._database.rows(
+            "SELECT id, document FROM line_keys WHERE cluster_id = ?", (self._cluster.id,)
+        )
+        keys = self._store.decode(f"[{','.join(row[1] for row in rows)}]", list[Key])
+        self._keys = {row[0]: key for row, key in zip(rows, keys, strict=True)}
+
+    def _numbered(self, keys: Iterable[Key]) -> dict[Key, int]:
+        self._load_keys()
+        numbers = {key: number for number, key in self._keys.items()}
+        fresh = count(self._store.next_id("line_keys", self._cluster))
+        new = {key: next(fresh) for key in dict.fromkeys(keys) if key not in numbers}
+        self._database.insert(
+            "line_keys", ((number, self._cluster.id, encode(key)) for key, number in new.items())
+        )
+        return numbers | new

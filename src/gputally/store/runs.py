@@ -1,0 +1,174 @@
+"""Runs, with their grants and their decoded summaries, and each cluster's latest snapshot."""
+
+from collections.abc import Collection, Iterable, Sequence
+from itertools import count
+
+from msgspec.structs import asdict, astuple, replace
+
+from gputally.model.fleet import Snapshot
+from gputally.model.identity import identity
+from gputally.model.runs import Grant, Phase, Run
+from gputally.model.usage import GpuUse, HostUse, Usage
+from gputally.model.window import Window
+from gputally.store.database import listed, marks
+from gputally.store.store import Cluster, Store, encode
+
+OPEN = 1e12  # The end of a run that has none yet.
+_IDS_AT_A_GO = 200_000  # Their documents are fetched as one text.
+_NAMES_AT_A_GO = 500
+
+
+# The same fields under the same names, but what is at its default is not written.
+class _Run(Run, omit_defaults=True, kw_only=True, gc=False): ...
+
+
+class _Grant(Grant, omit_defaults=True, kw_only=True, frozen=True, gc=False): ...
+
+
+class _Usage(Usage, omit_defaults=True, kw_only=True, gc=False): ...
+
+
+class _GpuUse(GpuUse, omit_defaults=True, kw_only=True, gc=False): ...
+
+
+class _HostUse(HostUse, omit_defaults=True, kw_only=True, gc=False): ...
+
+
+def row_of(run: Run) -> int:
+    """A stored run's `summary` is the id of its row, under which its usage lies decoded."""
+    return int(run.summary or 0)
+
+
+class Runs:
+    def __init__(self, store: Store, cluster: Cluster) -> None:
+        self._store = store
+        self._database = store.database
+        self._cluster = cluster
+
+    def overlapping(self, window: Window | None, pools: Collection[str] = ()) -> list[Run]:
+        """From submission to end."""
+        condition = "cluster_id = ? AND until >= ? AND since <= ?"
+        values: list[object] = [self._cluster.id, *(astuple(window) if window else (0, OPEN))]
+        if pools:
+            condition += f" AND ({' OR '.join(['pools LIKE ?'] * len(pools))})"
+            values += [f"%,{pool},%".replace("\\", "_") for pool in pools]
+        return self._select(condition, values)
+
+    def named(self, run_id: str) -> list[Run]:
+        names = [run_id.replace("\0", "")] * 3
+        found = self._select("shown_id = ? OR raw_id = ? OR workload = ?", names)
+        return [run for run in found if run.cluster == self._cluster.name]
+
+    def known(self, identities: Iterable[str]) -> list[Run]:
+        names, runs = list(identities), []
+        for first in range(0, len(names), _NAMES_AT_A_GO):
+            some = names[first : first + _NAMES_AT_A_GO]
+            condition = f"cluster_id = ? AND identity IN ({marks(some)})"
+            runs += self._select(condition, [self._cluster.id, *some])
+        return runs
+
+    def save(self, runs: Sequence[Run], usages: Sequence[Usage]) -> None:
+        """A run that has no row yet has no `summary`, and is given one."""
+        self.delete(run for run in runs if run.summary)
+        fresh = count(
+            max([self._store.next_id("runs", self._cluster), *(row_of(r) + 1 for r in runs)])
+        )
+        for run in runs:
+            run.summary = run.summary or str(next(fresh))
+        self._database.insert("runs", map(self._row, runs))
+        self._database.insert(
+            "usages",
+            ((row_of(run), _usage(usage)) for run, usage in zip(runs, usages, strict=True)),
+        )
+
+    def delete(self, runs: Iterable[Run]) -> None:
+        if rows := [row_of(run) for run in runs]:
+            self._database.run(f"DELETE FROM runs WHERE id IN ({listed(rows)})")
+            self._database.run(f"DELETE FROM usages WHERE run_id IN ({listed(rows)})")
+
+    def snapshot(self) -> Snapshot | None:
+        document = self._database.value(
+            "SELECT document FROM snapshots WHERE cluster_id = ?", (self._cluster.id,)
+        )
+        return self._store.decode(document, Snapshot) if document else None
+
+    def save_snapshot(self, snapshot: Snapshot) -> None:
+        """Without what was true only for the collector's own user."""
+        general = replace(
+            snapshot,
+            viewer=None,
+            pools=[replace(pool, barred_reason=None) for pool in snapshot.pools],
+            reservations=[replace(each, admits_viewer=False) for each in snapshot.reservations],
+            runs=snapshot.runs and [_slim(replace(run, summary=None)) for run in snapshot.runs],
+        )
+        self._database.run(
+            "INSERT INTO snapshots VALUES (?, ?) "
+            "ON CONFLICT (cluster_id) DO UPDATE SET document = excluded.document",
+            (self._cluster.id, encode(general)),
+        )
+
+    def _select(self, condition: str, values: Sequence[object]) -> list[Run]:
+        # As few calls into the database as can be: each waits its turn among Python's threads.
+        database = self._database
+        found = database.value(
+            f"SELECT {database.joined('CAST(id AS TEXT)')} FROM runs WHERE {condition}", values
+        )
+        rows = sorted(found.split(",")) if found else []
+        runs: list[Run] = []
+        for first in range(0, len(rows), _IDS_AT_A_GO):
+            some = ",".join(rows[first : first + _IDS_AT_A_GO])
+            text = database.value(
+                f"SELECT {database.joined('document')} FROM runs WHERE id IN ({some})"
+            )
+            runs += self._store.decode(f"[{text or ''}]", list[Run])
+        if database.is_postgres:
+            runs.sort(key=row_of)
+        reached_at = self._cluster.state.reached_at or 0
+        for run in runs:
+            if run.elapsed_seconds is None and run.phase is Phase.HOLDING and run.started_at:
+                run.elapsed_seconds = max(0.0, reached_at - run.started_at)
+        return runs
+
+    def _row(self, run: Run) -> tuple[object, ...]:
+        since = run.submitted_at or run.started_at or run.ended_at or 0
+        until = (run.ended_at or since) if run.phase is Phase.ENDED else OPEN
+        names = (identity(run), run.id, run.raw_id, run.workload, f",{','.join(run.pools)},")
+        times = (min(since, run.started_at or since), until)
+        return (
+            row_of(run),
+            self._cluster.id,
+            *map(_storable, names),
+            *times,
+            encode(_slim(steady(run))),
+        )
+
+
+def steady(run: Run) -> Run:
+    """Without what changes from pass to pass by itself."""
+    growing = run.phase is Phase.HOLDING and run.started_at
+    return replace(run, elapsed_seconds=None) if growing else run
+
+
+def usages_of(store: Store, runs: Sequence[Run]) -> list[Usage | None]:
+    database, found = store.database, {}
+    rows = [row_of(run) for run in runs]
+    pairs = database.joined("'\"' || run_id || '\":' || document")
+    for first in range(0, len(rows), _IDS_AT_A_GO):
+        some = listed(rows[first : first + _IDS_AT_A_GO])
+        text = database.value(f"SELECT {pairs} FROM usages WHERE run_id IN ({some})")
+        found |= store.decode(f"{{{text or ''}}}", dict[int, Usage])
+    return [found.get(row) for row in rows]
+
+
+def _slim(run: Run) -> Run:
+    return _Run(**asdict(run) | {"grants": tuple(_Grant(**asdict(each)) for each in run.grants)})
+
+
+def _usage(usage: Usage) -> str:
+    gpus = tuple(_GpuUse(**asdict(each)) for each in usage.gpus)
+    hosts = tuple(_HostUse(**asdict(each)) for each in usage.hosts)
+    return encode(_Usage(gpus=gpus, hosts=hosts, missing=usage.missing))
+
+
+def _storable(text: str) -> str:
+    return text.replace("\0", "")  # PostgreSQL's text cannot hold it.

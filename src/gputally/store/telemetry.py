@@ -1,0 +1,125 @@
+"""The stored buckets, as Telemetry."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import polars as pl
+from msgspec.structs import replace
+
+from gputally.model.errors import SourceError
+from gputally.model.pseudonyms import Pseudonyms
+from gputally.model.readings import Channel, Point, Reading
+from gputally.model.remarks import Remarks
+from gputally.model.scheduler import Reply
+from gputally.model.telemetry import Chunk, Endpoint, Latest, Query, RawSeries
+from gputally.model.window import Window, iso_utc
+from gputally.store.blocks import Blocks
+from gputally.store.scheduler import CANNOT_RECORD
+from gputally.store.store import Cluster, Store
+
+_RECENT_SECONDS = 600
+_OUT_OF_STEP_SECONDS = 60
+
+
+class StoredTelemetry:
+    def __init__(self, store: Store, clusters: Sequence[Cluster], remarks: Remarks) -> None:
+        self._store = store
+        self._clusters = clusters
+        self._remarks = remarks
+        self._blocks = [Blocks(store, each) for each in clusters]
+
+    def latest(self, query: Query) -> Latest:
+        """As of each cluster's latest collection."""
+        found = Latest()
+        for cluster, blocks in zip(self._clusters, self._blocks, strict=True):
+            end = (cluster.state.reached_at or 0) + 1
+            with self._remarks.tolerating("store"):
+                chunk = side_by_side(list(blocks.chunks(query, Window(end - _RECENT_SECONDS, end))))
+                if chunk:
+                    _add_latest(found, chunk)
+        return found
+
+    def history(self, query: Query, windows: Sequence[Window] | None) -> Iterator[Chunk]:
+        collected = [each for cluster in self._clusters if (each := cluster.collected)]
+        if windows is None and collected:
+            windows = [Window(min(w.start for w in collected), max(w.end for w in collected) + 1)]
+        for window in windows or ():
+            self._note_grain(window)
+            with self._remarks.tolerating("store"):
+                if len(self._blocks) == 1:
+                    yield from self._blocks[0].chunks(query, window)
+                    continue
+                for part in self._parts(query, window):
+                    each = [
+                        chunk for blocks in self._blocks for chunk in blocks.chunks(query, part)
+                    ]
+                    if chunk := side_by_side(each):
+                        yield replace(chunk, window=part)
+
+    def select(
+        self, metric: str, window: Window | None = None, matching: Mapping[str, str] | None = None
+    ) -> Iterator[RawSeries]:
+        return iter(())  # Raw series are not kept.
+
+    def evaluate(self, expression: str, at: float | None = None) -> list[RawSeries] | None:
+        return None
+
+    def endpoints(self) -> list[Endpoint]:
+        return [Endpoint(kind="store", origin=self._store.place)]
+
+    def record(self, window: Window, pseudonyms: Pseudonyms | None) -> list[Reply]:
+        raise SourceError(CANNOT_RECORD)
+
+    def _parts(self, query: Query, window: Window) -> list[Window]:
+        """Chunks must come in order of time, so all clusters are read in the same steps."""
+        edges = {part.start for blocks in self._blocks for part in blocks.parts(query, window)}
+        starts = sorted(edges)
+        return list(map(Window, starts, [*starts[1:], window.end]))
+
+    def _note_grain(self, window: Window) -> None:
+        for state in (each.state for each in self._clusters):
+            daily = window.start < state.daily_before
+            before = state.daily_before if daily else state.hourly_before
+            if max(window.start, state.first_at or 0) < before:
+                self._remarks.note(
+                    f"Before {iso_utc(before)} the store keeps readings by the "
+                    f"{'day' if daily else 'hour'}; any that start before the window are omitted."
+                )
+
+
+def side_by_side(chunks: Sequence[Chunk]) -> Chunk | None:
+    if len(chunks) < 2:
+        return chunks[0] if chunks else None
+    places: dict[Channel, int] = {}
+    frames = []
+    for chunk in chunks:
+        numbers = [places.setdefault(each, len(places)) for each in chunk.channels]
+        renumbered = pl.lit(pl.Series(numbers, dtype=pl.UInt32)).gather("channel")
+        frames.append(chunk.spans.with_columns(channel=renumbered))
+    return Chunk(
+        window=Window(min(c.window.start for c in chunks), max(c.window.end for c in chunks)),
+        devices=list({each.key: each for chunk in chunks for each in chunk.devices}.values()),
+        channels=list(places),
+        spans=pl.concat(frames).sort("channel", "start"),
+    )
+
+
+def _add_latest(found: Latest, chunk: Chunk) -> None:
+    """Each channel's last value, unless its card has since been read without it."""
+    lasts = chunk.spans.group_by("channel").last().sort("last_at", "channel")
+    rows = [
+        (chunk.channels[place], *rest)
+        for place, *rest in lasts.select("channel", "last_at", "end", "last").iter_rows()
+    ]
+    seen = {channel.device.card_key: at for channel, at, _, _ in rows}
+    points: dict[Channel, Point] = {}
+    for channel, at, end, value in rows:
+        # A holder goes with the first scrape that lacks it.
+        slack = -0.25 if channel.holder else _OUT_OF_STEP_SECONDS
+        if end + slack > seen[channel.device.card_key]:
+            key = replace(channel, detail="") if channel.reading is Reading.BUSY_PCT else channel
+            points[key] = Point(channel, at, value)
+    current = {point.channel.device.key for point in points.values()}
+    found.points += points.values()
+    found.devices += [
+        each for each in chunk.devices if each.instance is None or each.key in current
+    ]
