@@ -138,7 +138,8 @@ def _texts(amounts):
 
 
 class KubeLab:
-    def __init__(self, folder):
+    def __init__(self, folder, bare):
+        self._bare = bare
         self.folder = Path(folder)
         self.kubeconfig = self.folder / "kubeconfig"
         self.port = free_ports(3)
@@ -150,6 +151,7 @@ class KubeLab:
         environment = {
             "PATH": f"{PROGRAMS}{os.pathsep}{os.environ['PATH']}",
             "KUBE_LAB_PORT": str(self.port),
+            "KUBE_LAB_BARE": "1" * self._bare,
             "HOME": str(self.folder),
         }
         command = [SCRIPT, action, self.folder, *arguments]
@@ -309,8 +311,9 @@ def _path_of_pod(each):
 
 
 @contextmanager
-def running_lab(folder):
-    lab = KubeLab(folder)
+def running_lab(folder, *, bare=False):
+    """`bare` leaves out the controllers and the scheduler."""
+    lab = KubeLab(folder, bare)
     lab.script("up")
     try:
         lab.connect()

@@ -21,6 +21,7 @@ class Stock(Struct, kw_only=True, gc=False):
     mem_gib: float | None = None  # GPU memory behind one unit.
     shares_each: int | None = None  # Shards or MPS units on one card.
     spare_shares: int | None = None  # Those left on cards that already carry some.
+    most_each: int | None = None  # The most that one run may ask for, if that is limited.
     resource: str = ""  # The name to request it by.
     uuids: tuple[str, ...] = ()
     consumable: bool = True  # False: the scheduler never counts its use.

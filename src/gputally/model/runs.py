@@ -59,6 +59,7 @@ class Run(Struct, kw_only=True, gc=False):
     pools: tuple[str, ...] = ()  # One, once it has started.
     qos: str | None = None  # Or a pod's priority class.
     queue: str | None = None  # Of Kueue, KAI or Volcano.
+    labels: dict[str, str] | None = None  # A pod's, where all of them are known.
 
     phase: Phase
     state: str | None = None  # The scheduler's own word.

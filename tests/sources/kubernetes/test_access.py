@@ -224,7 +224,8 @@ def test_a_user_of_one_namespace(gputally, lab, tmp_path):
     assert "only the namespace other is shown" in outcome.json["problems"][0]["message"]
     named = {"GPUTALLY_KUBERNETES_NAMESPACES": "other"}
     assert gputally("workloads", "--kubeconfig", file, env=named).status == 0
-    assert gputally("free", "--kubeconfig", file, env=named).status != 0
+    free = gputally("free", "-o", "json", "--kubeconfig", file)
+    assert (free.status, free.total("nodes")["free"]) == (3, None)
 
 
 def test_nodes_without_all_pods_are_not_called_free(free):

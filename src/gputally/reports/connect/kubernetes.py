@@ -6,16 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gputally.model.checks import Check
 from gputally.model.errors import SourceError, UsageError
 from gputally.model.scheduler import Scheduler
-from gputally.model.window import Window
 from gputally.reports.site import Site
 from gputally.sources.kubernetes.settings import KubernetesSettings
 
 if TYPE_CHECKING:
     from gputally.sources.kubernetes.access.kubeconfig import Access
-    from gputally.sources.kubernetes.inventory import Inventory
     from gputally.sources.kubernetes.scheduler import Reader
 
 
@@ -31,15 +28,10 @@ def connect(site: Site) -> Scheduler | None:
         readers = _live(site, settings, named=named)
     if not readers:
         return None
+    from gputally.reports.connect.kubernetes_history import StateMetrics
     from gputally.sources.kubernetes.scheduler import Kubernetes
 
-    return Kubernetes(
-        readers,
-        settings,
-        site.remarks,
-        recall=partial(_recall, site, settings),
-        more_checks=partial(_metric_checks, site, settings),
-    )
+    return Kubernetes(readers, settings, site.remarks, StateMetrics(site, settings))
 
 
 def _saved(site: Site, settings: KubernetesSettings) -> list["Reader"]:
@@ -141,13 +133,3 @@ def _contexts(
 
 def _fail(error: SourceError) -> "Access":
     raise error
-
-
-def _recall(
-    site: Site, settings: KubernetesSettings, inventories: list["Inventory"], window: Window | None
-) -> None:
-    pass
-
-
-def _metric_checks(site: Site, settings: KubernetesSettings) -> list[Check]:
-    return []

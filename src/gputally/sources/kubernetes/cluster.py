@@ -13,7 +13,7 @@ from gputally.sources.kubernetes import labels
 from gputally.sources.kubernetes.grants import UNKNOWN, ByContainer, PodReader, may_want_gpus
 from gputally.sources.kubernetes.inventory import SOURCE, Inventory
 from gputally.sources.kubernetes.nodes import Tenancy, node_of
-from gputally.sources.kubernetes.objects import Node, Pod
+from gputally.sources.kubernetes.objects import Metadata, Node, Pod
 from gputally.sources.kubernetes.offers import Offer
 from gputally.sources.kubernetes.owners import Lineage, Owners
 from gputally.sources.kubernetes.runs import reserved, runs_of
@@ -175,7 +175,8 @@ class Cluster:
             "Some pods are on nodes whose labels are not known. Their nvidia.com/gpu may be a "
             "card, a MIG instance or a time slice, so it is given in units and not in cards."
         )
-        return self._offers.setdefault(name, Offer.unlisted(name, self._settings))
+        self._offers[name] = Offer(Node(Metadata(name)), self._settings, listed=False)
+        return self._offers[name]
 
     def _tenancies(self, runs: Iterable[Run]) -> dict[str, Tenancy]:
         tenancies: defaultdict[str, Tenancy] = defaultdict(Tenancy)

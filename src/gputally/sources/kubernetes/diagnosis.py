@@ -12,12 +12,12 @@ from gputally.model.remarks import Remarks
 from gputally.model.units import counted
 from gputally.sources.kubernetes.access.api import Api, Refused
 from gputally.sources.kubernetes.cluster import Cluster
+from gputally.sources.kubernetes.exporters import is_exporter, is_ready
 from gputally.sources.kubernetes.fetch import DRA, KUEUE, Fetch, list_path, served_versions
 from gputally.sources.kubernetes.monitors import OPERATOR, monitor_checks
-from gputally.sources.kubernetes.objects import Pod, condition
+from gputally.sources.kubernetes.objects import Pod
 from gputally.sources.kubernetes.settings import KubernetesSettings
 
-EXPORTERS = ("dcgm-exporter", "gpu-exporter", "metrics-exporter", "vgpu-monitor", "gpu-monitor")
 _NEEDED = ("pods", "nodes")
 
 
@@ -49,11 +49,6 @@ def diagnose(api: Api, settings: KubernetesSettings) -> list[Check]:
     if exporters:
         checks += monitor_checks(api, versions.get(OPERATOR), exporters, inventory.namespaces)
     return checks
-
-
-def is_exporter(pod: Pod) -> bool:
-    names = [pod.metadata.name, *(container.name for container in pod.spec.containers)]
-    return any(word in name for name in names for word in EXPORTERS)
 
 
 def _rights(api: Api, settings: KubernetesSettings, versions: Mapping[str, str]) -> Check:
@@ -115,7 +110,7 @@ def _nodes_and_exporters(name: str, cluster: Cluster, exporters: list[Pod]) -> I
             "NVIDIA GPU add-on. Ignore this if your exporter runs outside Kubernetes.",
         )
         return
-    served = {pod.spec.node_name for pod in exporters if _is_ready(pod)}
+    served = {pod.spec.node_name for pod in exporters if is_ready(pod)}
     if missing := [offer.name for offer in nodes if offer.name not in served]:
         sick = [pod for pod in exporters if pod.spec.node_name in missing]
         remedy = (
@@ -130,11 +125,6 @@ def _nodes_and_exporters(name: str, cluster: Cluster, exporters: list[Pod]) -> I
     else:
         detail = f"An exporter pod is ready on every GPU node of {name}."
         yield Check("kubernetes-exporter", Status.OK, detail)
-
-
-def _is_ready(pod: Pod) -> bool:
-    ready = condition(pod.status.conditions, "Ready")
-    return pod.status.phase == "Running" and (ready is None or ready.status == "True")
 
 
 def _few(names: list[str]) -> str:

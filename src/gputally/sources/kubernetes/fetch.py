@@ -239,7 +239,12 @@ class Fetch:
 
     def _explain(self, *, asked_for_one: bool) -> None:
         inventory, name = self._inventory, self._api.access.name
-        if inventory.nodes is None:
+        if inventory.nodes is None and not (asked_for_one or self._settings.namespaces):
+            inventory.problems.append(
+                f"In {name} you may not list nodes, so capacity, node groups and sharing are not "
+                "known. Ask for that right."
+            )
+        elif inventory.nodes is None:
             self._refused["capacity and node groups are not known"].append("nodes")
         if self._refused:
             losses = (f"{', '.join(kinds)}, so {loss}" for loss, kinds in self._refused.items())

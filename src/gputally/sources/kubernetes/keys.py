@@ -21,17 +21,17 @@ NODE_LABELS = (
 )
 NODE_ANNOTATIONS = (labels.OPENSHIFT_MACHINE, *(each.node_annotation for each in virtual.SCHEMES))
 # Of a pod: those that say how much it holds, which name nobody.
-SHARING = (
+SHARING_LABELS = (fractions.GROUP, virtual.XGPU_SPREAD)
+SHARING_ANNOTATIONS = (
     fractions.FRACTION,
     fractions.MEMORY,
     fractions.DEVICES,
     fractions.CONTAINER,
-    fractions.GROUP,
     fractions.RESERVED_UUID,
     virtual.OLD_VOLCANO_INDEX,
-    virtual.XGPU_SPREAD,
     *(each.pod_annotation for each in virtual.SCHEMES),
 )
+SHARING = (*SHARING_LABELS, *SHARING_ANNOTATIONS)
 # Of a pod, its owners or its namespace: those that name its workload, its queue or its person.
 NAMING = (
     owners.USER,

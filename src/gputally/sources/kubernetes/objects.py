@@ -11,6 +11,9 @@ from msgspec import Struct, field
 
 from gputally.sources.kubernetes.quantities import Quantity
 
+SOME_LABELS = "gputally/some-labels"  # Our annotation on a pod whose other labels are lost.
+UNKNOWN_SCHEDULER = "-"  # Of a pod from history. No real scheduler can have this name.
+
 
 class Part(Struct, rename="camel", omit_defaults=True, gc=False):
     pass
@@ -60,10 +63,16 @@ class Resources(Part):
     claims: list[Name] = []
 
 
+class Port(Part):
+    name: str = ""
+    container_port: int = 0
+
+
 class Container(Part):
     name: str = ""
     resources: Resources = field(default_factory=Resources)
     restart_policy: str = ""
+    ports: list[Port] = []
 
 
 class PodClaim(Part):
@@ -149,6 +158,7 @@ class ExtendedClaim(Part):
 class PodStatus(Part):
     phase: str = "Pending"
     reason: str = ""
+    pod_ip: str = field(default="", name="podIP")
     start_time: datetime | None = None
     conditions: list[Condition] = []
     container_statuses: list[ContainerStatus] = []

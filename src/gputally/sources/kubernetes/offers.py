@@ -2,16 +2,17 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from gputally.model.amounts import total
 from gputally.model.catalogue import mig_profile
 from gputally.model.fleet import Stock
 from gputally.model.runs import Sharing
 from gputally.model.units import MIB_PER_GIB
 from gputally.sources.kubernetes import labels as known
-from gputally.sources.kubernetes.objects import Metadata, Node
+from gputally.sources.kubernetes.objects import Node
 from gputally.sources.kubernetes.quantities import Quantity, parse_quantity
 from gputally.sources.kubernetes.settings import KubernetesSettings
 from gputally.sources.kubernetes.sharing import plugins, virtual
@@ -29,12 +30,17 @@ class Offer:
     """One node's stocks, with nothing allocated yet."""
 
     def __init__(
-        self, node: Node, settings: KubernetesSettings, devices: Sequence[Device] = ()
+        self,
+        node: Node,
+        settings: KubernetesSettings,
+        devices: Sequence[Device] = (),
+        *,
+        listed: bool = True,
     ) -> None:
         self.node = node
         self.name = node.metadata.name
         self.labels = node.metadata.labels
-        self.listed = True  # False: all that we have of the node is its name.
+        self.listed = listed  # False: its labels are not known.
         self.faults: list[str] = []
         self.model = known.card_name(self.labels)
         self.card_gib = known.card_gib(self.labels)
@@ -51,12 +57,6 @@ class Offer:
         self.stocks = self.stocks or self._stocks_without_plugin()
         self.group_label = known.first_key(self.labels, (*settings.group_labels, *known.GROUP))
         self.group = self.labels.get(self.group_label or "") or self._fallback_group()
-
-    @classmethod
-    def unlisted(cls, name: str, settings: KubernetesSettings) -> "Offer":
-        offer = cls(Node(Metadata(name)), settings)
-        offer.listed = False
-        return offer
 
     def unit(self, resource: str) -> Stock:
         """What one of `resource` is here, even if the node has stopped advertising it."""
@@ -91,15 +91,15 @@ class Offer:
         shares = [stock.cards_each and stock.total * stock.cards_each for stock in self.stocks]
         if any(mig_profile(stock.model) and stock.resource != NVIDIA for stock in self.stocks):
             labelled = known.count(self.labels, *known.CARD_COUNT)
-            total = _total(shares)
-            return labelled or (total and whole_cards(total))
-        return _total(plugins.cards_behind(stock, self.labels) for stock in self.stocks)
+            offered = total(shares)
+            return labelled or (offered and whole_cards(offered))
+        return total(plugins.cards_behind(stock, self.labels) for stock in self.stocks)
 
     @property
     def gpu_mem_gib(self) -> float | None:
         if self.card_gib and any(mig_profile(stock.model) for stock in self.stocks):
             return (cards := self.cards) and cards * self.card_gib
-        return _total(stock.mem_gib and stock.total * stock.mem_gib for stock in self.stocks)
+        return total(stock.mem_gib and stock.total * stock.mem_gib for stock in self.stocks)
 
     def _blank(self, resource: str) -> Stock:
         return Stock(
@@ -215,8 +215,3 @@ class Offer:
         self.group_label = known.first_key(self.labels, known.INSTANCE_TYPE)
         models = (stock.model for stock in self.stocks if stock.model)
         return self.labels.get(self.group_label or "") or self.model or next(models, "ungrouped")
-
-
-def _total(numbers: Iterable[float | None]) -> float | None:
-    listed = list(numbers)
-    return None if None in listed else round(sum(number or 0 for number in listed), 6)

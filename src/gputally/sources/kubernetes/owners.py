@@ -13,8 +13,9 @@ MAX_DEPTH = 12
 USER = "user"  # KAI and Run:ai, on the pod.
 NAMESPACE_OWNER = "owner"  # A Kubeflow profile, on the namespace.
 ARGO_EMAIL = "workflows.argoproj.io/creator-email"
+JUPYTER_USER = "hub.jupyter.org/username"
 PERSON_KEYS = (
-    "hub.jupyter.org/username",
+    JUPYTER_USER,
     "notebooks.kubeflow.org/creator",
     "workflows.argoproj.io/creator-preferred-username",
     ARGO_EMAIL,

@@ -34,20 +34,20 @@ class Live:
     def read(self, *, finished: bool, namespace: str | None) -> Inventory:
         from gputally.sources.kubernetes.fetch import Fetch
 
-        with self._open() as api:
+        with self.api() as api:
             return Fetch(api, self._settings).inventory(finished=finished, namespace=namespace)
 
     def diagnose(self) -> list[Check]:
         from gputally.sources.kubernetes.diagnosis import diagnose
 
         try:
-            with self._open() as api:
+            with self.api() as api:
                 return diagnose(api, self._settings)
         except SourceError as error:
             remedy = "Make `kubectl get nodes` work, or leave Kubernetes out with --scheduler."
             return [Check("kubernetes-api", Status.FAILED, str(error), remedy)]
 
-    def _open(self) -> "Api":
+    def api(self) -> "Api":
         from gputally.sources.kubernetes.access.api import Api
 
         self._api = self._api or Api(
@@ -69,6 +69,9 @@ class Saved:
                 "`kubectl get nodes,pods -A -o json`."
             ]
         return inventory
+
+    def api(self) -> "Api":
+        raise SourceError("Saved objects are no live cluster. Leave out --from.")
 
     def diagnose(self) -> list[Check]:
         return [Check("kubernetes-api", Status.SKIPPED, "Kubernetes is read from saved input.")]

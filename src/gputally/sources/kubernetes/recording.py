@@ -1,6 +1,6 @@
 """An inventory as replies for a recording.
 
-Only the fields in `objects` and the labels and annotations in `keys` are written, so environment
+Only the fields in `objects` and the annotations in `keys` are written, so environment
 values, commands and kubectl's copy of the manifest are never in one.
 """
 
@@ -18,6 +18,7 @@ from gputally.sources.kubernetes.grants import may_want_gpus
 from gputally.sources.kubernetes.inventory import SOURCE, TYPES, Inventory
 from gputally.sources.kubernetes.labels import OPENSHIFT_SET, first
 from gputally.sources.kubernetes.objects import (
+    SOME_LABELS,
     Metadata,
     OwnerReference,
     Pod,
@@ -69,6 +70,8 @@ def _drop_bystanders(inventory: Inventory, cluster: Cluster, settings: Kubernete
         for pod in inventory.pods
         if pod.metadata.uid in needed or (pod.holds and pod.spec.node_name in gpu_nodes)
     ]
+    for pod in inventory.pods or ():
+        pod.status.pod_ip = ""
     used = {pod.metadata.namespace for pod in inventory.pods or ()}
     inventory.namespaces = inventory.namespaces and [
         each for each in inventory.namespaces if each.metadata.name in used
@@ -92,18 +95,19 @@ def _selected_keys(inventory: Inventory) -> set[str]:
 
 def _keep_known_keys(inventory: Inventory, settings: KubernetesSettings) -> None:
     wanted = {*keys.NODE_LABELS, *keys.NODE_ANNOTATIONS, *keys.SHARING, *keys.NAMING}
-    wanted.update(settings.owner_keys, settings.group_labels)
+    wanted.update([SOME_LABELS], settings.owner_keys, settings.group_labels)
     selected = _selected_keys(inventory)
 
-    def keep(metadata: Any, also: set[str]) -> None:
-        for part in (metadata.labels, metadata.annotations):
+    def keep(metadata: Any, also: set[str], *, all_labels: bool = False) -> None:
+        for part in [metadata.annotations] + [metadata.labels] * (not all_labels):
             for key in [key for key in part if key not in wanted and key not in also]:
                 if not key.startswith(keys.PREFIXES):
                     del part[key]
 
     for kind in TYPES:
         for each in getattr(inventory, kind) or ():
-            keep(each.metadata, selected if kind.endswith("nodes") else set())
+            also = selected if kind.endswith("nodes") else set()
+            keep(each.metadata, also, all_labels=kind == "pods")  # Rules select pods by label.
     for queued in inventory.queued or ():
         for pod_set in queued.spec.pod_sets:
             keep(pod_set.template.metadata, set())
@@ -172,7 +176,7 @@ class _Disguise:
             name=self._of("pod", metadata.name),
             namespace=self._namespace(metadata.namespace),
             labels=labels,
-            annotations=annotations,
+            annotations=annotations | {SOME_LABELS: ""},
             owner_references=[top] * (len(lineage.steps) > 1) + gated[:1],
         )
 

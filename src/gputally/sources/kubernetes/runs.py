@@ -1,12 +1,16 @@
 """A pod's containers as runs: their state, their times and what they asked of the host."""
 
+import re
 from datetime import datetime
 
-from gputally.model.runs import Grant, Phase, Run
+from gputally.model.amounts import total
+from gputally.model.runs import Phase, Run
 from gputally.model.units import BYTES_PER_GIB
 from gputally.sources.kubernetes.grants import ByContainer, pod_peak
 from gputally.sources.kubernetes.labels import first
 from gputally.sources.kubernetes.objects import (
+    SOME_LABELS,
+    UNKNOWN_SCHEDULER,
     ContainerStatus,
     Pod,
     PodSpec,
@@ -17,6 +21,7 @@ from gputally.sources.kubernetes.owners import QUEUE_LABELS, Lineage
 from gputally.sources.kubernetes.quantities import parse_quantity, quantity_or_none
 from gputally.sources.kubernetes.waiting import INACTIVE, KUEUE_GATE
 
+_AFTERTHOUGHTS = re.compile(" no new claims to deallocate| preemption: ")
 _NO_STATUS = ContainerStatus()
 _ORDINARY_WAITS = ("", "ContainerCreating", "PodInitializing")
 
@@ -52,6 +57,7 @@ def runs_of(
     started_at = _started_at(pod) if spec.node_name else None
     ended_at = _ended_at(pod, started_at) if pod.finished else None
     until = ended_at if pod.finished else now
+    scheduler = spec.scheduler_name or "default-scheduler"
     limit = spec.active_deadline_seconds
     statuses = {each.name: each for each in status.container_statuses}
     statuses.update((each.name, each) for each in status.init_container_statuses)
@@ -69,7 +75,7 @@ def runs_of(
             Run(
                 system="kubernetes",
                 cluster=cluster,
-                scheduler=spec.scheduler_name or "default-scheduler",
+                scheduler=None if scheduler == UNKNOWN_SCHEDULER else scheduler,
                 id=pod.id,
                 raw_id=metadata.uid or pod.id,
                 container=container.name,
@@ -82,6 +88,7 @@ def runs_of(
                 pools=pools,
                 qos=spec.priority_class_name or None,
                 queue=first(metadata.labels, QUEUE_LABELS),
+                labels=None if SOME_LABELS in metadata.annotations else metadata.labels,
                 phase=phase,
                 state=_state(pod, own_status),
                 reason=reason,
@@ -97,20 +104,11 @@ def runs_of(
                 nodes=(spec.node_name,) if spec.node_name else (),
                 cpus=quantity_or_none(_asked(container.resources, "cpu")),
                 host_mem_gib=memory and memory / BYTES_PER_GIB,
-                gpus=_units(own),
+                gpus=total(grant.gpus for grant in own),
                 grants=tuple(own),
             )
         )
     return runs
-
-
-def _units(grants: list[Grant]) -> float | None:
-    total = 0.0
-    for grant in grants:
-        if grant.gpus is None:
-            return None
-        total += grant.gpus
-    return round(total, 9)
 
 
 def _seconds(instant: datetime | None) -> float | None:
@@ -160,5 +158,6 @@ def _why_waiting(pod: Pod) -> tuple[str, bool]:
     scheduled = condition(pod.status.conditions, "PodScheduled")
     if scheduled is None:
         return f"{pod.spec.scheduler_name or 'default-scheduler'} has not looked at it", False
-    reason = ": ".join(filter(None, (scheduled.reason, scheduled.message)))
+    message = _AFTERTHOUGHTS.split(scheduled.message)[0]
+    reason = ": ".join(filter(None, (scheduled.reason, message)))
     return reason, scheduled.reason == INACTIVE

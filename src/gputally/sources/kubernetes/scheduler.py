@@ -2,10 +2,12 @@
 
 import re
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol
+from functools import cached_property
+from typing import TYPE_CHECKING, Protocol
 
+from gputally.model.capacity import PastNode
 from gputally.model.checks import Check
 from gputally.model.errors import SourceError
 from gputally.model.fleet import Placement, Snapshot
@@ -17,8 +19,12 @@ from gputally.model.usage import Usage
 from gputally.model.window import Window
 from gputally.sources.kubernetes.advice import pod_fields
 from gputally.sources.kubernetes.cluster import Cluster
+from gputally.sources.kubernetes.exporters import metrics_url
 from gputally.sources.kubernetes.inventory import SOURCE, Inventory
 from gputally.sources.kubernetes.settings import KubernetesSettings
+
+if TYPE_CHECKING:
+    from gputally.sources.kubernetes.access.api import Api
 
 MAX_PARALLEL_CLUSTERS = 8
 _ID = re.compile(r"([a-z0-9-]+)/(?:([^/]+)/)?([^/]+)")
@@ -37,11 +43,22 @@ class Reader(Protocol):
     def read(self, *, finished: bool, namespace: str | None) -> Inventory:
         """Finished pods and other namespaces may be left out if they are not asked for."""
 
+    def api(self) -> "Api": ...
+
     def diagnose(self) -> list[Check]: ...
 
 
-# Adds to each inventory the pods that were deleted since the start of the window.
-Recall = Callable[[list[Inventory], Window | None], None]
+class Memory(Protocol):
+    """What kube-state-metrics has said."""
+
+    def recall(self, inventories: list[Inventory], window: Window | None) -> None:
+        """Adds the pods that were deleted. None is the window of history reports."""
+
+    def past_nodes(
+        self, snapshot: Snapshot, inventory: Inventory, window: Window
+    ) -> list[PastNode] | None: ...
+
+    def diagnose(self) -> list[Check]: ...
 
 
 class Kubernetes:
@@ -52,30 +69,54 @@ class Kubernetes:
         readers: Sequence[Reader],
         settings: KubernetesSettings,
         remarks: Remarks,
-        recall: Recall,
-        more_checks: Callable[[], list[Check]] = list,
+        memory: Memory,
     ) -> None:
         self._readers = readers
         self._settings = settings
         self._remarks = remarks
-        self._recall = recall
-        self._more_checks = more_checks
-        self._current: list[Snapshot] | None = None
+        self._memory = memory
         self.clusters = tuple(reader.name for reader in readers if reader.name)
 
     def snapshots(self, *, check_access: bool = False) -> list[Snapshot]:
         """Read once: a report and the attribution under it must see the same pods."""
-        if self._current is None:
-            inventories = self._read(self._readers, finished=False)
-            self._current = [self._cluster(each).snapshot() for each in inventories]
-        return self._current
+        return self._snapshots
+
+    @cached_property
+    def _current(self) -> list[Cluster]:
+        return [self._cluster(each) for each in self._read(self._readers, finished=False)]
+
+    @cached_property
+    def _snapshots(self) -> list[Snapshot]:
+        return [cluster.snapshot() for cluster in self._current]
+
+    def past_nodes(self, snapshot: Snapshot, window: Window) -> list[PastNode] | None:
+        for cluster in self._current:
+            if cluster.inventory.cluster == snapshot.cluster:
+                return self._memory.past_nodes(snapshot, cluster.inventory, window)
+        return None
+
+    def api(self, cluster: str | None) -> "Api":
+        """For actions. Use it in a `with` block, which closes its connections."""
+        for reader in self._readers:
+            if reader.name == cluster:
+                return reader.api()
+        raise SourceError(f"The cluster {cluster} is not open. Name it with --cluster.")
+
+    def exporter_urls(self) -> list[str]:
+        """Of the GPU exporters that are ready. They can be reached only from inside the cluster."""
+        urls = []
+        for cluster in self._current:
+            nodes = {offer.name for offer in cluster.gpu_nodes}
+            pods = (pod for pod in cluster.inventory.pods or () if pod.spec.node_name in nodes)
+            urls += [url for pod in pods if (url := metrics_url(pod))]
+        return urls
 
     def history(self, query: RunQuery) -> list[Run]:
         readers = [each for each in self._readers if each.name in query.clusters]
         if query.clusters and not readers and self.clusters:
             return []
         inventories = self._read(readers or self._readers, finished=True)
-        self._recall(inventories, query.window)
+        self._memory.recall(inventories, query.window)
         return [
             run
             for inventory in inventories
@@ -98,7 +139,7 @@ class Kubernetes:
         inventories = self._read(self._readers, finished=True, namespace=namespace)
         if not kind and (runs := found()):
             return runs
-        self._recall(inventories, None)
+        self._memory.recall(inventories, None)
         return found()
 
     def stored_usage(self, runs: Sequence[Run], *, thorough: bool = False) -> list[Usage]:
@@ -113,13 +154,13 @@ class Kubernetes:
 
     def diagnose(self) -> list[Check]:
         checks = [check for reader in self._readers for check in reader.diagnose()]
-        return checks + self._more_checks()
+        return checks + self._memory.diagnose()
 
     def record(self, window: Window, pseudonyms: Pseudonyms | None) -> list[Reply]:
         from gputally.sources.kubernetes.recording import replies_of
 
         inventories = self._read(self._readers, finished=True)
-        self._recall(inventories, window)
+        self._memory.recall(inventories, window)
         return [
             reply
             for inventory in inventories

@@ -54,9 +54,8 @@ class Candidates:
 
     def imagined(self, spec: PodSpec) -> Offer:
         """A node with just the labels asked for, such as an autoscaler might add."""
-        offer = Offer(Node(Metadata("", labels=spec.node_selector)), self._settings)
-        offer.listed = bool(self._offers)
-        return offer
+        node = Node(Metadata("", labels=spec.node_selector))
+        return Offer(node, self._settings, listed=bool(self._offers))
 
 
 def _kinds(offer: Offer) -> list[object]:

@@ -1,4 +1,4 @@
-"""Reads from one API server: paging, expiry, overload and a credential that runs out."""
+"""Talks to one API server: paging, expiry, overload and a credential that runs out."""
 
 import ipaddress
 import math
@@ -116,6 +116,26 @@ class Api:
             "Raise kubernetes.page-size, or try again when the API server is less busy."
         )
 
+    def send(
+        self, method: str, path: str, body: object, content_type: str = _JSON
+    ) -> httpx.Response:
+        """Any status is returned. A write may have had its effect, so only a 401 is tried again."""
+        refused: httpx.Client | None = None
+        while True:
+            client = self._client(refused)
+            try:
+                response = client.request(
+                    method,
+                    self._base + path,
+                    content=None if body is None else msgspec.json.encode(body),
+                    headers={"Accept": _JSON, "Content-Type": content_type},
+                )
+            except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
+                raise self._unreachable(error) from None
+            if response.status_code != httpx.codes.UNAUTHORIZED or refused:
+                return response
+            refused = client
+
     def _request(self, path: str, query: Mapping[str, str], accept: str) -> bytes:
         refused: httpx.Client | None = None
         for attempt in range(1, MAX_ATTEMPTS + 1):
@@ -134,7 +154,7 @@ class Api:
                 break
             else:
                 time.sleep(wait)
-        raise self._failure(path, response)
+        raise self.failure(path, response)
 
     def _client(self, refused: httpx.Client | None) -> httpx.Client:
         with self._lock:
@@ -189,7 +209,7 @@ class Api:
             "address, and any proxy or login page before it."
         )
 
-    def _failure(self, path: str, response: httpx.Response) -> SourceError:
+    def failure(self, path: str, response: httpx.Response) -> SourceError:
         status = response.status_code
         try:
             said = msgspec.json.decode(response.content, type=_Status).message[:400]

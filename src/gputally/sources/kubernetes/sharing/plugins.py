@@ -51,6 +51,11 @@ def describe(resource: str, labels: Labels, capacity: Mapping[str, float]) -> St
         strategy = labels.get(GKE_STRATEGY) or labels.get(f"{base}.sharing-strategy")
         stock.sharing = Sharing.MPS if strategy == "mps" else Sharing.TIME_SLICING
         stock.model = stock.model and f"{stock.model}-SHARED"
+        if GKE_STRATEGY in labels:  # GKE gives more only of MPS, and only on a node of one card.
+            one_card = strategy == "mps" and capacity.get(resource) == replicas
+            stock.most_each = None if one_card else 1
+        elif strategy == "mps":
+            stock.most_each = 1
         stock.cards_each = replicas and stock.cards_each and stock.cards_each / replicas
         stock.mem_gib = replicas and stock.mem_gib and stock.mem_gib / replicas
     return stock

@@ -1,0 +1,1 @@
+"""Pods that were deleted, rebuilt from what kube-state-metrics said of them."""

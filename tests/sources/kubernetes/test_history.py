@@ -1,0 +1,269 @@
+"""Deleted pods, from simulated kube-state-metrics series in real servers."""
+
+import time
+
+import pytest
+
+from gputally.config.load import load_config
+from gputally.model.window import Window
+from gputally.reports.site import Site
+from gputally.sources.kubernetes.history.names import Names, label_for
+from gputally.sources.kubernetes.settings import KubernetesSettings
+from tests.labs.kube import GPU, as_list, container, node, pod, thing
+from tests.labs.prometheus import card, series
+
+HOUR = 3600
+NOW = int(time.time()) // 60 * 60
+LIVE_SET = thing(
+    "apps/v1", "ReplicaSet", "web-new", "ml", owner=thing("apps/v1", "Deployment", "web", "ml")
+)
+LIVE = pod("web-new-1", {GPU: 2}, "n", started=NOW - HOUR, owner=LIVE_SET)
+
+
+def life(name, began, ended, limits, *, on="n", lingers=0, owner=None, more=(), **labels):
+    """What is said of a pod that held from `began` to `ended` hours ago, then lingered finished."""
+    start, steps = NOW - round(began * HOUR), round((began - ended) * 60) + 1
+    identity = {"namespace": "ml", "pod": name, "uid": f"uid-{name}-{began}"} | labels
+
+    def said(metric, value=1, **own):
+        return series(metric, identity | own, start, [value] * (steps + lingers * 60), step=60)
+
+    def phase(word, running, after):
+        values = [running] * steps + [after] * lingers * 60
+        return series("kube_pod_status_phase", identity | {"phase": word}, start, values, step=60)
+
+    kind, owner_name = (owner or "<none> <none>").split()
+    requests = "kube_pod_container_resource_requests"
+    return [
+        *(said(requests, n, container="main", node=on, resource=key) for key, n in limits.items()),
+        said("kube_pod_info", node=on),
+        said("kube_pod_start_time", start),
+        said("kube_pod_owner", owner_kind=kind, owner_name=owner_name, owner_is_controller="true"),
+        phase("Running", 1, 0),
+        phase("Succeeded", 0, 1),
+        *(said(metric, value, **own) for metric, value, own in more),
+    ]
+
+
+def fact(metric, value=1, **labels):
+    return series(metric, labels, NOW - 9 * HOUR, [value] * 9 * 12, step=300)
+
+
+@pytest.fixture
+def ask(gputally, tmp_path):
+    def run(server, *arguments, objects=(LIVE, LIVE_SET)):
+        (tmp_path / "now.json").write_text(as_list(node("n"), *objects))
+        sources = ("--from", "now.json", "--prometheus", server.url)
+        window = ("--since", "12h", "--until", str(NOW))
+        return gputally(*arguments, *sources, *window, "-o", "json")
+
+    return run
+
+
+def hours(outcome):
+    return {
+        row["id"]: row["gpu_hours"] and pytest.approx(row["gpu_hours"], rel=0.02)
+        for row in outcome.rows("workloads")
+    }
+
+
+def busy(name, began, ended, percent):
+    labels = card("n", 0, pod=name, namespace="ml", container="main")
+    values = [percent] * round((began - ended) * 120)
+    return series("DCGM_FI_DEV_GPU_UTIL", labels, NOW - began * HOUR, values)
+
+
+@pytest.mark.parametrize("kind", ["prometheus", "victoria_metrics"])
+def test_deleted_pods_count_for_their_workloads(request, ask, kind):
+    server, two = request.getfixturevalue(kind), {"nvidia_com_gpu": 2}
+    night = life("night-1-x", 8, 7, {"nvidia_com_gpu": 1}, lingers=4, owner="Job night-1")
+    server.load(
+        [
+            *life("web-5d9c7-a", 4, 1, two, owner="ReplicaSet web-5d9c7"),
+            *life("web-new-1", 1, 0, two, owner="ReplicaSet web-new", uid=LIVE["metadata"]["uid"]),
+            *night,
+            *((labels | {"instance": "replica"}, samples) for labels, samples in night),
+            fact(
+                "kube_job_owner",
+                namespace="ml",
+                job_name="night-1",
+                owner_kind="CronJob",
+                owner_name="night",
+            ),
+            *life("db-0", 7, 6, two, owner="StatefulSet db"),
+            *life("db-0", 6, 5, two, owner="StatefulSet db"),
+            *life("never-bound", 5, 4, two, on=""),
+            *life("before", 20, 19, two, lingers=10),
+            *life("cpu", 5, 4, {"cpu": 4}),
+            busy("night-1-x", 8, 7, 40),
+        ]
+    )
+    outcome = ask(server, "workloads")
+    assert hours(outcome) == {
+        "ml/Deployment/web": 3 * 2 + 1 * 2,
+        "ml/CronJob/night": 1,
+        "ml/StatefulSet/db": 4,
+    }
+    rows = {row["name"]: row for row in outcome.rows("workloads")}
+    assert (rows["web"]["gpus"], rows["db"]["gpus"], rows["db"]["runs"]) == (2, 2, 2)
+    assert (rows["night"]["util_pct"], rows["night"]["state"]) == (40, "Succeeded")
+    assert (rows["db"]["state"], rows["db"]["scheduler"]) == ("Deleted", None)
+    assert any("allow-lists hide their labels" in note for note in outcome.json["notes"])
+    [run] = ask(server, "job", "ml/night-1-x").rows("job")
+    assert (run["gpus"], run["util_pct"]) == (1, 40)
+
+
+def test_what_the_allow_lists_give(ask, prometheus):
+    one = {"nvidia_com_gpu": 1}
+    fraction = (
+        "kube_pod_annotations",
+        1,
+        {"annotation_gpu_fraction": "0.5", "annotation_user": "ann"},
+    )
+    init = "kube_pod_init_container_resource_requests"
+    inits = [
+        (init, 1, {"container": "side", "node": "n", "resource": "nvidia_com_gpu"}),
+        ("kube_pod_init_container_info", 1, {"container": "side", "restart_policy": "Always"}),
+        (init, 4, {"container": "init", "node": "n", "resource": "nvidia_com_gpu"}),
+    ]
+    labels = {"label_nvidia_com_gpu_replicas": "4", "label_karpenter_sh_nodepool": "spot"}
+    prometheus.load(
+        [
+            *life("sliced", 5, 1, one, on="gone"),
+            fact("kube_node_labels", node="gone", **labels),
+            *life("mystery", 5, 1, one, on="unlabelled"),
+            *life("mig", 8, 1, {"nvidia_com_mig_3g_40gb": 1}, on="unlabelled"),
+            *life("kai", 5, 1, {}, more=[fraction]),
+            *life("inits", 2, 1, one, more=inits),
+            *life("hami", 5, 1, one | {"nvidia_com_gpumem": 8192}),
+        ]
+    )
+    outcome = ask(prometheus, "workloads", objects=[pod("cpu")])
+    assert hours(outcome) == {
+        "ml/Pod/sliced": 1,
+        "ml/Pod/mystery": None,
+        "ml/Pod/mig": 3,
+        "ml/Pod/kai": 2,
+        "ml/Pod/inits": 5,
+        "ml/Pod/hami": 0.4,
+    }
+    rows = {row["name"]: row for row in outcome.rows("workloads")}
+    assert (rows["sliced"]["pools"], rows["kai"]["owner"]) == (["spot"], "ann")
+    assert any("the labels of 1 node" in note for note in outcome.json["notes"])
+
+
+def test_another_cluster_in_the_same_server_is_left_out(ask, prometheus):
+    two, uid = {"nvidia_com_gpu": 2}, LIVE["metadata"]["uid"]
+    prometheus.load(
+        [
+            *life("web-new-1", 1, 0, two, cluster="east", uid=uid),
+            *life("ours", 3, 2, two, cluster="east"),
+            *life("theirs", 3, 2, two, cluster="west"),
+        ]
+    )
+    assert set(hours(ask(prometheus, "workloads"))) == {"ml/Deployment/web", "ml/Pod/ours"}
+
+
+def test_with_requests_alone_and_without_honor_labels(ask, prometheus):
+    [(labels, samples)] = life("lean", 3, 1, {"nvidia_com_gpu": 2})[:1]
+    own = {f"exported_{key}": labels[key] for key in ("namespace", "pod", "container")}
+    target = {"namespace": "monitoring", "pod": "kube-state-metrics-x", "container": "metrics"}
+    prometheus.load([(labels | own | target, samples)])
+    assert hours(ask(prometheus, "workloads"))["ml/Pod/lean"] == 4
+
+
+def test_a_recording_keeps_deleted_pods(gputally, kube, prometheus):
+    kube.create(node("n"))
+    prometheus.load([*life("gone", 3, 1, {"nvidia_com_gpu": 2}), busy("gone", 3, 1, 40)])
+    sources = ("--kubeconfig", kube.kubeconfig, "--prometheus", prometheus.url)
+    assert gputally("record", "saved", "--since", "6h", *sources).status == 0
+    outcome = gputally("workloads", "--from", "saved", "--since", "6h", "-o", "json")
+    assert hours(outcome) == {"ml/Pod/gone": 4}
+    assert outcome.json["notes"] == []
+
+
+def test_it_is_said_when_nothing_remembers(gputally):
+    outcome = gputally("workloads", "--from", "-", "--since", "1d", stdin=as_list(node("n"), LIVE))
+    assert "Pods that were deleted are missing" in outcome.stdout + outcome.stderr
+
+
+def test_names():
+    key = "eks.amazonaws.com/capacityType"
+    assert label_for("label", key) == "label_eks_amazonaws_com_capacity_type"
+    names = Names(KubernetesSettings())
+    for resource, label in {
+        "nvidia.com/gpu.shared": "nvidia_com_gpu_shared",
+        "nvidia.com/mig-1g.10gb.me": "nvidia_com_mig_1g_10gb_me",
+        "volcano.sh/gpu-mem.128Mi": "volcano_sh_gpu_mem_128Mi",
+        "amd.com/cpx_nps4": "amd_com_cpx_nps4",
+    }.items():
+        assert names.resource(label) == resource
+
+
+def scheduler_for(tmp_path, server, *objects):
+    (tmp_path / "now.json").write_text(as_list(*objects))
+    (tmp_path / "empty.yaml").touch()
+    options = {"from": (str(tmp_path / "now.json"),), "prometheus": server and server.url}
+    [scheduler] = Site(load_config(str(tmp_path / "empty.yaml"), options)).schedulers
+    return scheduler
+
+
+@pytest.mark.parametrize("kind", ["prometheus", "victoria_metrics"])
+def test_past_capacity(request, tmp_path, kind):
+    server, start = request.getfixturevalue(kind), NOW // HOUR * HOUR - 6 * HOUR
+
+    def hourly(metric, name, values, **labels):
+        """From the window's second hour on."""
+        minutes = [value for value in values for _ in range(60)]
+        return series(metric, {"node": name, **labels}, start + HOUR, minutes, step=60)
+
+    gpus = {"resource": "nvidia_com_gpu"}
+    server.load(
+        [
+            hourly("kube_node_status_capacity", "n", [8] * 5, **gpus),
+            hourly("kube_node_status_allocatable", "n", [8, 7, 8, 8, 8], **gpus),
+            hourly("kube_node_spec_unschedulable", "n", [0, 0, 1, 0, 0]),
+            hourly(
+                "kube_node_status_condition", "n", [1, 1, 1, 0, 1], condition="Ready", status="true"
+            ),
+            hourly("kube_node_status_capacity", "gone", [None, 8, 8], **gpus),
+            hourly("kube_node_labels", "gone", [None, 1, 1], label_nvidia_com_gpu_replicas="4"),
+        ]
+    )
+    scheduler = scheduler_for(tmp_path, server, node("n"), node("unseen"))
+    [snapshot] = scheduler.snapshots()
+    past = scheduler.past_nodes(snapshot, Window(start, start + 6 * HOUR))
+    assert sorted(
+        (
+            each.node.name,
+            [(time - start) / HOUR for time in (each.start, each.end)],
+            each.node.cards,
+            each.node.stocks[0].withdrawn,
+            each.node.closed_reason,
+            each.assumed,
+        )
+        for each in past
+    ) == [
+        ("gone", pytest.approx([2, 4], abs=0.1), 2, 0, None, False),
+        ("n", [0, 1], 8, 0, None, True),
+        ("n", [1, 2], 8, 0, None, False),
+        ("n", [2, 3], 8, 1, None, False),
+        ("n", [3, 4], 8, 0, "cordoned", False),
+        ("n", [4, 5], 8, 0, "not ready", False),
+        ("n", [5, 6], 8, 0, None, False),
+        ("unseen", [0, 6], 8, 0, None, True),
+    ]
+
+
+def test_only_a_daemon_set_is_taken_for_an_exporter(tmp_path):
+    daemons = thing("apps/v1", "DaemonSet", "dcgm", "gpu")
+    ports = [{"name": "debug", "containerPort": 1}, {"name": "metrics", "containerPort": 9401}]
+    own = {"containers": [container(ports=ports)], "status": {"podIP": "127.0.0.2"}}
+    scheduler = scheduler_for(
+        tmp_path,
+        None,
+        node("n"),
+        pod("dcgm-exporter-a", on="n", namespace="gpu", owner=daemons, **own),
+        pod("dcgm-exporter-mine", on="n", **own),
+    )
+    assert scheduler.exporter_urls() == ["http://127.0.0.2:9401/metrics"]
