@@ -119,9 +119,11 @@ class _Witness:
             if time.monotonic() > deadline:
                 return False
             time.sleep(WITNESS_SECONDS / 20)
+        # A pending signal cannot be cleared. The two overlap, so that none goes unwitnessed.
+        successor = _bystander()
         self._seen = self._pending() & ~(1 << (number - 1))
         self.dismiss()
-        self._process = _bystander()
+        self._process = successor
         return True
 
     def dismiss(self) -> None:

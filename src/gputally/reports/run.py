@@ -5,6 +5,7 @@ import shlex
 import socket
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import PurePath
 
 from gputally.analysis.command_use import CommandTally, DeviceUse
 from gputally.model.remarks import Remarks
@@ -94,7 +95,7 @@ class Measurement:
         ]
         return Report(
             name="run",
-            title=f"GPU use of {words[0]} on {node}",
+            title=f"GPU use of {PurePath(words[0]).name} on {node}",
             as_of=time.time(),
             headline=_headline(summary),
             tables=[
