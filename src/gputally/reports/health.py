@@ -61,7 +61,7 @@ def examine(site: Site, nodes: Sequence[str] = ()) -> Examined:
     telemetry = site.source(connect_or_local)
     if telemetry is None:
         raise SourceError(f"There are no GPU readings, and no NVIDIA driver here. {NO_TELEMETRY}")
-    live = bool(site.settings.prometheus)
+    live = bool(site.settings.prometheus or site.stored)
     window = site.window
     if window is None and live:
         window = Window(site.now - site.settings.days * SECONDS_PER_DAY, site.now)

@@ -43,6 +43,8 @@ class Tenancy:
         namings = namings_in(chunk)
         stints = []
         for claim in self._attribution.claims(self._present, chunk.devices, namings):
+            if claim.one_of_several:  # It more likely held another of the node's cards.
+                continue
             stay, run = claim.stay, claim.stay.run
             tenure = Tenure(
                 id=run.id, run=run, start=stay.start, end=stay.end, assumed=claim.assumed

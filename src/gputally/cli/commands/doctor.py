@@ -1,0 +1,19 @@
+import click
+
+from gputally.cli.frame import reporting
+from gputally.model.report import Report
+from gputally.reports.doctor import doctor_report, has_failure
+from gputally.reports.site import Site
+
+
+@click.command("doctor")
+@reporting(live=True, status=lambda report: int(has_failure(report)))
+def command(site: Site) -> Report:
+    """Test each link from the scheduler and the cards to a report, and say how to mend it.
+
+    It exits with 1 if a link has failed.
+
+    \b
+    gputally doctor --prometheus http://prometheus:9090
+    """
+    return doctor_report(site)

@@ -1,0 +1,68 @@
+"""Remedies, in the exporters' own words."""
+
+from collections.abc import Collection, Mapping
+
+from gputally.model.readings import Reading
+from gputally.sources.telemetry.exporters import metrics_for
+from gputally.sources.telemetry.exporters.dcgm import DCGM
+
+JOB_LABEL = (
+    "Start dcgm-exporter with --hpc-job-mapping-dir DIR. Have the Prolog write the job's id to "
+    "DIR/N for each of its GPUs, and the Epilog remove it."
+)
+OLD_JOB_LABEL = "Have the Epilog remove the job's files from dcgm-exporter's job mapping folder."
+OLD_POD_LABEL = "Restart the exporter on their nodes."
+POD_LABEL = (
+    "Set DCGM_EXPORTER_KUBERNETES=true on dcgm-exporter and mount the kubelet's pod-resources "
+    "folder. If the label has another name, give it as telemetry.labels.pod."
+)
+NODE_LABEL = (
+    "Set NODE_NAME on dcgm-exporter, name the label that holds the node as telemetry.labels.node, "
+    "or map the names under telemetry.node-names."
+)
+START_EXPORTER = (
+    "On the node, see that the exporter runs (`systemctl status nvidia-dcgm-exporter`, or "
+    "`kubectl get pods -A -o wide | grep dcgm`), read its log, and try `curl NODE:9400/metrics`."
+)
+ADD_TARGET = (
+    "Add the exporters to prometheus.yml, as `- job_name: dcgm` with `static_configs: [{targets: "
+    "['NODE:9400']}]`. On Kubernetes, enable dcgm-exporter's ServiceMonitor; on Huawei CCE, enable "
+    "dcgm-exporter under Settings > Monitoring."
+)
+ADD_COUNTERS = "Add to dcgm-exporter's counters file (-f), and restart it:"
+OTHER_EXPORTER = "Turn them on in the exporter if it has them, or run dcgm-exporter beside it."
+CGROUP_LABEL = (
+    "The cgroup exporter has not found Slurm's cgroups: use a build that knows this cgroup "
+    "version. If the label has another name, give it as telemetry.labels.job."
+)
+
+_EXPORTER_PORTS = (":9400", ":9445", ":9835", ":9394")
+_EXPORTER_WORDS = ("dcgm", "nvidia", "gpu", "hami")
+_NEW_NAME_ENDINGS = ("_CELSIUS", "_HERTZ", "_WATTS", "FB_USED_BYTES")
+
+
+def may_be_gpu_exporter(target: Mapping[str, str], *, by_name: bool) -> bool:
+    """From the labels of `up`. A job's name is weak evidence: `gpu-nodes` may scrape anything."""
+    job = target.get("job", "").lower()
+    words = _EXPORTER_WORDS if by_name else _EXPORTER_WORDS[:1]
+    return target.get("instance", "").endswith(_EXPORTER_PORTS) or any(w in job for w in words)
+
+
+def is_job_cgroup_metric(name: str) -> bool:
+    return name.startswith("cgroup_")
+
+
+def counter_lines(purposes: Mapping[Reading, str], present: Collection[str]) -> list[str]:
+    """For dcgm-exporter's counters file, in the names of the site's release; none for others."""
+    if present and not any(name in DCGM.metrics for name in present):
+        return []
+    renamed = any(name.endswith(_NEW_NAME_ENDINGS) for name in present)
+    lines = []
+    for reading, purpose in purposes.items():
+        names = [name for name in metrics_for(reading) if name.startswith("DCGM_")]
+        if reading is Reading.NVLINK_CRC_ERRORS_TOTAL:  # Its other names are new or redundant.
+            names = [name for name in names if "FLIT" in name]
+        name = names[min(1, len(names) - 1) if renamed else 0]
+        kind = "counter" if reading.endswith("_total") else "gauge"
+        lines.append(f"{name}, {kind}, {purpose}")
+    return lines
