@@ -63,3 +63,14 @@ def test_a_window_that_slurmdbd_refuses_is_asked_in_slices(ask, program, tmp_pat
     assert len(slices) == 4
     assert slices[-1][1] - slices[0][0] in (7 * 86400, 7 * 86400 + 1)
     assert all(later[0] <= earlier[1] for earlier, later in pairwise(slices))
+
+
+def test_a_packaged_slurm_that_belongs_to_no_cluster_is_not_found(
+    ask, program, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("gputally.sources.slurm.commands._PACKAGED", (str(tmp_path),))
+    monkeypatch.setattr("gputally.sources.slurm.commands.CONFIG_FILES", ())
+    monkeypatch.delenv("SLURM_CONF", raising=False)
+    program("scontrol", "echo 'fatal: Could not establish a configuration source' >&2; exit 1")
+    assert "No scheduler was found" in ask("free").stderr
+    assert "configuration source" in ask("free", "--scheduler", "slurm").stderr

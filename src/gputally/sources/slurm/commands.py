@@ -8,6 +8,7 @@ import subprocess
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from gputally.model.encoding import decode_text
 from gputally.model.errors import SourceError
@@ -15,6 +16,8 @@ from gputally.model.units import SECONDS_PER_HOUR
 
 CONTROLLER_TIMEOUT_SECONDS = 20
 HISTORY_TIMEOUT_SECONDS = 90
+CONFIG_FILES = ("/etc/slurm/slurm.conf", "/run/slurm/conf/slurm.conf")
+_PACKAGED = ("/usr/bin/", "/bin/")
 _PIPE_BYTES = 2**20
 _READ_BYTES = 2**16
 
@@ -40,7 +43,21 @@ class Commands:
         } | _FORCED
 
     def installed(self) -> bool:
-        return any(shutil.which(name, path=self._folder) for name in ("scontrol", "sacct"))
+        found = shutil.which("scontrol", path=self._folder) or shutil.which(
+            "sacct", path=self._folder
+        )
+        return found is not None and not (found.startswith(_PACKAGED) and self._unconfigured())
+
+    def _unconfigured(self) -> bool:
+        """A distribution's package can be on a machine that belongs to no cluster."""
+        named = self._environment.keys() & {"SLURM_CONF", "SLURM_CONF_SERVER"}
+        if named or any(Path(file).exists() for file in CONFIG_FILES):
+            return False
+        try:
+            self.run(["scontrol", "ping"])  # It may yet find a controller through DNS.
+        except SourceError as error:
+            return "configuration source" in str(error)
+        return False
 
     def run(self, command: Sequence[str]) -> str:
         return decode_text(b"".join(self.stream(command, CONTROLLER_TIMEOUT_SECONDS)))

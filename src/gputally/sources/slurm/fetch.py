@@ -19,7 +19,12 @@ from gputally.model.remarks import Remarks
 from gputally.model.scheduler import Reply, RunQuery
 from gputally.model.units import SECONDS_PER_HOUR
 from gputally.model.window import Window, iso_utc
-from gputally.sources.slurm.commands import HISTORY_TIMEOUT_SECONDS, Commands, RefusedError
+from gputally.sources.slurm.commands import (
+    CONFIG_FILES,
+    HISTORY_TIMEOUT_SECONDS,
+    Commands,
+    RefusedError,
+)
 from gputally.sources.slurm.show import config_value
 from gputally.sources.slurm.tabular import whole_records
 
@@ -34,7 +39,8 @@ _HISTORY_FIELDS = (
 )
 _DETAIL_FIELDS = ",Account,Submit,Eligible,TimelimitRaw,ReqTRES,Reason,JobName"
 _STEP_FIELDS = ",NTasks,TotalCPU,TRESUsageInMax,TRESUsageInTot"
-_CONFIG_FILES = ("/etc/slurm/slurm.conf", "/run/slurm/conf/slurm.conf")
+# No free text: a reason can hold anything, and may name people.
+EVENT_FIELDS = "NodeName,TimeStart,TimeEnd,State,ClusterNodes"
 _SNAPSHOT_KINDS = frozenset(
     {"nodes", "sinfo", "partitions", "reservations", "queue", "jobs", "details", "viewer", "json"}
 )
@@ -58,6 +64,8 @@ class Fetcher(Protocol):
     def nodes(self, cluster: str | None) -> list[Reply]: ...
 
     def config(self, cluster: str | None) -> list[Reply]: ...
+
+    def events(self, cluster: str | None, window: Window) -> list[Reply]: ...
 
     def history(self, query: RunQuery) -> Iterable[Reply]: ...
 
@@ -92,6 +100,9 @@ class SavedSlurm:
 
     def config(self, cluster: str | None) -> list[Reply]:
         return [each for each in self.nodes(cluster) if each.kind == "config"]
+
+    def events(self, cluster: str | None, window: Window) -> list[Reply]:
+        return [each for each in self.nodes(cluster) if each.kind == "events"]
 
     def history(self, query: RunQuery) -> Iterable[Reply]:
         return self.accounted_job("")
@@ -144,6 +155,12 @@ class LiveSlurm:
 
     def config(self, cluster: str | None) -> list[Reply]:
         return [self._show("config", cluster, "show", "config")]
+
+    def events(self, cluster: str | None, window: Window) -> list[Reply]:
+        command = ["sacctmgr", "-nP", "show", "event", f"format={EVENT_FIELDS}"]
+        command += [f"start={iso_utc(window.start)[:-1]}", f"end={iso_utc(window.end + 1)[:-1]}"]
+        command += [f"cluster={named}"] if (named := cluster or self.local_name) else []
+        return [self._reply("events", self._commands.run(command), "sacctmgr", cluster, {})]
 
     def history(self, query: RunQuery) -> Iterator[Reply]:
         assert query.window, "only saved input has no window"
@@ -248,7 +265,7 @@ class LiveSlurm:
     def local_name(self) -> str | None:
         """From slurm.conf, which saves a call. Failing that, the jobs' records have it."""
         named = os.environ.get("SLURM_CONF")
-        for file in [named] if named else _CONFIG_FILES:
+        for file in [named] if named else CONFIG_FILES:
             with suppress(OSError):
                 name = config_value(Path(file).read_text(errors="replace"), "ClusterName")
                 return name and name.lower()
