@@ -1,0 +1,87 @@
+"""Single API objects, read just before something is done to them."""
+
+from typing import Any
+from urllib.parse import quote
+
+import httpx
+from msgspec import Struct
+
+from gputally.model.actions import MEANS_OF
+from gputally.model.errors import SourceError
+from gputally.model.runs import Run
+from gputally.sources.kubernetes.access.api import Api
+from gputally.sources.kubernetes.fetch import list_path
+from gputally.sources.kubernetes.owners import MAX_DEPTH
+
+
+class Found(Struct, frozen=True, eq=False):
+    path: str
+    body: dict[str, Any]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Found) and other.uid == self.uid
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return dict(self.body["metadata"])
+
+    @property
+    def kind(self) -> str:
+        return str(self.body["kind"])
+
+    @property
+    def name(self) -> str:
+        return str(self.metadata["name"])
+
+    @property
+    def namespace(self) -> str:
+        return str(self.metadata["namespace"])
+
+    @property
+    def uid(self) -> str:
+        return str(self.metadata["uid"])
+
+    @property
+    def is_leaving(self) -> bool:
+        return "deletionTimestamp" in self.metadata
+
+
+def path_of(version: str, kind: str, namespace: str, name: str = "") -> str:
+    """For kinds whose plural only adds an s, as that of each kind that can be stopped does."""
+    collection = list_path(version, f"{kind.lower()}s", namespace)
+    return f"{collection}/{quote(name, safe='')}" if name.strip(".") else collection
+
+
+def fetch(api: Api, path: str) -> Found | None:
+    response = api.send("GET", path, None, "application/json")
+    if response.status_code == httpx.codes.NOT_FOUND:
+        return None
+    try:
+        if response.is_success and response.json()["metadata"]["uid"]:
+            return Found(path, response.json())
+    except (ValueError, KeyError, TypeError):
+        pass
+    raise api.failure(path, response)
+
+
+def lineage_of(api: Api, run: Run) -> list[Found]:
+    """From the run's own pod up to the owner of all."""
+    namespace, _, name = run.id.partition("/")
+    pod = fetch(api, path_of("v1", "Pod", namespace, name))
+    if not pod or pod.uid != run.raw_id:
+        raise SourceError(f"The pod {run.id} has gone.")
+    lineage = [pod]
+    while len(lineage) <= MAX_DEPTH:
+        references = lineage[-1].metadata.get("ownerReferences", ())
+        named = next((each for each in references if each.get("controller")), None)
+        if named is None:
+            return lineage
+        # Whoever writes a pod chooses its owner's kind, and must not make us ask for any other.
+        owner = None
+        if named["kind"] in MEANS_OF:
+            path = path_of(named["apiVersion"], named["kind"], namespace, named["name"])
+            owner = fetch(api, path)
+        if not owner or owner.uid != named["uid"]:
+            break
+        lineage.append(owner)
+    raise SourceError(f"The owners of the pod {run.id} are gone, or of a kind that is not stopped.")
