@@ -2,6 +2,7 @@
 
 import base64
 import gzip
+import itertools
 import json
 import time
 from datetime import UTC, datetime
@@ -46,61 +47,56 @@ def summary(name, util):
     return "JS1:" + base64.b64encode(gzip.compress(json.dumps(stored).encode())).decode()
 
 
-@pytest.mark.parametrize("labelled", [True, False])
-def test_two_jobs_that_follow_one_another_on_a_card(
-    gputally, slurm, exporter, start_prometheus, labelled
-):
+def test_two_jobs_that_follow_one_another_on_a_card(gputally, slurm, exporter, start_prometheus):
     now = {"job": "", "util": 0, "mib": 0}
 
     def scrape(_):
-        mine = card("a01", 0, hpc_job=now["job"] if labelled else "")
-        values = [(mine, now["util"], now["mib"]), *((card("a01", n), 0, 0) for n in (1, 2, 3))]
-        return exposition(
-            line
-            for labels, util, mib in values
-            for line in (
-                ("DCGM_FI_DEV_GPU_UTIL", labels, util),
-                ("DCGM_FI_DEV_FB_USED", labels, mib),
-            )
-        )
+        """The same node twice: with the job's label, and as at a site that sets none."""
+        lines = []
+        for kind, index in itertools.product(("named", "plain"), range(4)):
+            held = now if index == 0 else {"job": "", "util": 0, "mib": 0}
+            labels = card("a01", index, kind=kind, hpc_job=held["job"] if kind == "named" else "")
+            lines.append(("DCGM_FI_DEV_GPU_UTIL", labels, held["util"]))
+            lines.append(("DCGM_FI_DEV_FB_USED", labels, held["mib"]))
+        return exposition(lines)
 
     exporter.text = scrape
     server = start_prometheus(scrape=[exporter.url], interval="250ms")
     wait_until(lambda: exporter.requests, "the first scrape")
 
     def work(util, mib):
-        job = slurm.start_job("alice", "-p gpu -w a01 --gres=gpu:1")
+        job = slurm.shell(
+            "as_user games sbatch --parsable -w a01 --gpus=1 --wrap 'sleep 300'"
+        ).strip()
+        ask_start = f"SLURM_TIME_FORMAT=%s squeue -h -t R -j {job} -o %S"
+        started = int(wait_until(lambda: slurm.shell(ask_start), "the job to run"))
         now.update(job=job, util=util, mib=mib)
-        time.sleep(9)
+        # A run's first quarter is not trusted, so it must last four times what the switch took.
+        time.sleep(1 + 3 * (time.time() + 0.5 - started))
         return job
 
-    def figures(job):
-        outcome = gputally("job", job, "--prometheus", server.url, "-o", "json", env=slurm.env)
-        [gpu] = outcome.rows("gpus")
+    def ask(kind, *command):
+        env = slurm.env | {"GPUTALLY_TELEMETRY_SELECTOR": f'kind="{kind}"'}
+        outcome = gputally(*command, "--prometheus", server.url, "-o", "json", env=env)
         assert outcome.status == 0
-        return (
-            gpu["index"],
-            gpu["util_pct"],
-            gpu["util_peak_pct"],
-            gpu["mem_peak_gib"],
-            gpu["evidence"],
-        )
+        return outcome
+
+    def figures(kind, job):
+        [gpu] = ask(kind, "job", job).rows("gpus")
+        return [
+            gpu[name] for name in ("index", "util_pct", "util_peak_pct", "mem_peak_gib", "evidence")
+        ]
 
     first = work(90, 71680)
     slurm.end_job(first)  # The exporter goes on serving its values until the next job is under way.
     second = work(10, 2048)
     try:
-        assert figures(second) == (0, 10, 10, 2, "label" if labelled else "index")
-        assert figures(first) == (0, 90, 90, 70, "label" if labelled else "sole-tenant")
-        cards = gputally("gpus", "--prometheus", server.url, "-o", "json", env=slurm.env).rows(
-            "cards"
-        )
-        assert [row["holders"] for row in cards] == [
-            [{"id": second, "owner": "alice", "gpus": 1}],
-            [],
-            [],
-            [],
-        ]
+        assert figures("named", first) == [0, 90, 90, 70, "label"]
+        assert figures("named", second) == [0, 10, 10, 2, "label"]
+        assert figures("plain", first) == [0, 90, 90, 70, "sole-tenant"]
+        assert figures("plain", second) == [0, 10, 10, 2, "index"]
+        holders = [row["holders"] for row in ask("plain", "gpus").rows("cards")]
+        assert holders == [[{"id": second, "owner": "games", "gpus": 1}], [], [], []]
     finally:
         slurm.end_job(second)
 
@@ -193,4 +189,3 @@ def test_a_workload_of_several_pods_over_time(gputally, prometheus, tmp_path):
     assert last_hour.rows("timeline")[0]["used_mean"] == pytest.approx(1)
     assert "▄" in gputally(*command).stdout
     assert "<svg" in gputally(*command, "-o", "html").stdout
-    print(gputally(*command, env={"COLUMNS": "130"}).stdout, gputally(*command).stdout)

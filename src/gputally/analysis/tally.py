@@ -59,7 +59,7 @@ class Tally:
         added = [0.0] * len(shares)
         if not shares or chunk.spans.is_empty():
             return added
-        rows = weighted_rows(chunk, shares)
+        rows = weighted_rows(chunk, shares).set_sorted("slot")
         totals = rows.group_by("slot").agg(
             _weight.sum(), (_weight * pl.col("mean")).sum().alias("weighted"), pl.col("peak").max()
         )
@@ -120,34 +120,44 @@ def weighted_rows(chunk: Chunk, shares: Sequence[Share]) -> pl.DataFrame:
         return frame.select(pl.col("channel") * stride + seconds).to_series()
 
     line = on_line(chunk.spans, "start")
-    edges = pl.DataFrame(
-        {
-            "first": line.search_sorted(on_line(wanted, "settled_at"), side="left"),
-            "stop": line.search_sorted(on_line(wanted, "until"), side="left"),
-        }
+    first, stop = pl.col("first"), pl.col("stop")
+
+    def at(row: pl.Expr, column: str) -> pl.Expr:
+        return pl.lit(chunk.spans[column]).gather(row)
+
+    edges = (
+        wanted.with_row_index("slot")
+        .with_columns(
+            first=line.search_sorted(on_line(wanted, "settled_at"), side="left"),
+            stop=line.search_sorted(on_line(wanted, "until"), side="left"),
+        )
+        .filter(stop > first)
+        .with_columns(stop=stop - (at(stop - 1, "last_at") >= pl.col("until")))
+        .filter(stop > first)
     )
-    picked = (
-        edges.with_row_index("slot")
-        .filter(pl.col("stop") > pl.col("first"))
-        .select("slot", row=pl.int_ranges("first", "stop", dtype=pl.UInt32))
-        .explode("row")
+    picked = edges.select("slot", row=pl.int_ranges(first, stop, dtype=pl.UInt32)).explode("row")
+    rows = chunk.spans.select("peak", "mean", "start", "end", weight="seconds")[picked["row"]]
+    if rows.is_empty():
+        return rows.with_columns(picked["slot"])
+    # Only the two outer spans need mending. The first also stands for the moments before it.
+    start, length = at(first, "start"), stop - first
+    beat = (at(first, "end") - start).clip(upper_bound=_LONGEST_REACH_BACK_SECONDS)
+    reaches = pl.col("fresh") & (start - pl.col("settled_at") < beat)
+    head, back, tail, beyond, last = edges.select(
+        head=length.cum_sum() - length,
+        back=pl.when(reaches).then(start - pl.col("from")).otherwise(0),
+        tail=length.cum_sum() - 1,
+        beyond=(at(stop - 1, "end") - pl.col("until")).clip(0),
+        last=at(stop - 1, "last"),
     )
-    rows = chunk.spans.select("start", "last_at", "end", "seconds", "mean", "peak", "last")[
-        picked["row"]
-    ]
-    rows = rows.hstack(wanted.drop("channel")[picked["slot"]]).with_columns(picked["slot"])
-    # A stay's first sample also stands for the moments before it.
-    beat = (pl.col("end") - _start).clip(upper_bound=_LONGEST_REACH_BACK_SECONDS)
-    is_first = (_slot != _slot.shift(1)).fill_null(True) & pl.col("fresh")
-    is_first &= _start - pl.col("settled_at") < beat
-    begins = pl.when(is_first).then("from").otherwise(_start)
-    ends = pl.min_horizontal("end", "until")
-    beyond = pl.col("end") - ends  # Only a bucket's last sample can reach past the stay.
-    weight = pl.col("seconds") + (_start - begins) - beyond
-    mean = pl.col("mean") + (pl.col("mean") - pl.col("last")) * beyond / weight
-    return rows.select("slot", "peak", mean=mean, start=begins, end=ends, weight=weight).filter(
-        rows["last_at"] < rows["until"], _weight > 0
-    )
+    means, starts, ends, weights = rows.select("mean", "start", "end", "weight")
+    starts.scatter(head, starts[head] - back)
+    weights.scatter(head, weights[head] + back)
+    ends.scatter(tail, ends[tail] - beyond)
+    weights.scatter(tail, (weights[tail] - beyond).clip(1e-6))
+    # What is cut off a bucket is its last sample, not its mean.
+    means.scatter(tail, means[tail] + (means[tail] - last) * beyond / weights[tail])
+    return rows.with_columns(picked["slot"], means, starts, ends, weights)
 
 
 def _add_steps(rows: pl.DataFrame, shares: Sequence[Share], window: Window) -> None:

@@ -168,11 +168,12 @@ class Client:
         try:
             response = self._http.send(request, auth=auth or httpx.USE_CLIENT_DEFAULT, stream=True)
             ahead = _clock_ahead_seconds(response)
-            body = bytearray()
+            pieces, size = [], 0
             try:
                 for piece in response.iter_bytes():
-                    body += piece
-                    if len(body) > MAX_BODY_BYTES:
+                    pieces.append(piece)
+                    size += len(piece)
+                    if size > MAX_BODY_BYTES:
                         raise TooLargeError(f"{origin} sent more than {MAX_BODY_BYTES >> 20} MiB.")
                     if time.time() > started + self._timeout:
                         raise TooLargeError(slow)
@@ -182,9 +183,10 @@ class Client:
             raise UnreachableError(slow) from None
         except httpx.HTTPError as error:
             raise _transport_failure(error, origin) from None
+        body = b"".join(pieces)
         if not response.is_success:
-            raise _refusal(response, bytes(body), origin)
-        return Answer(bytes(body), ahead)
+            raise _refusal(response, body, origin)
+        return Answer(body, ahead)
 
 
 def _clock_ahead_seconds(response: httpx.Response) -> float | None:

@@ -249,11 +249,7 @@ class ExporterFeed:
                 batches.append(batch)
                 for doubt in batch.doubts:
                     self._remarks.problem(source, f"{text.origin} is incomplete: {doubt}.")
-                if (
-                    expected
-                    and not batch.labels
-                    and "kube_" not in (text.reply.text if text.reply else "")
-                ):
+                if expected and not batch.labels and not text.is_about_kubernetes:
                     raise SourceError(f"{text.origin} holds no GPU metrics. {_NO_GPU_METRICS}")
         batch = end_to_end(batches)
         if expected:

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
 import httpx
-import msgspec
 
 from gputally.model.errors import SourceError
 from gputally.model.window import Window
@@ -101,13 +100,10 @@ class Prometheus:
         return {each for each in found if each} if found and None not in found else None
 
     def _list(self, path: str, form: Mapping[str, str | list[str]], kind: type[T]) -> T:
-        data, doubts = open_envelope(self._ask(path, form).body, self.origin)
+        data, doubts = open_envelope(self._ask(path, form).body, self.origin, kind)
         if doubts:
             raise SourceError(f"{self.origin} listed only part of its {path}.")
-        try:
-            return msgspec.json.decode(data, type=kind)
-        except ValueError as error:
-            raise SourceError(f"{self.origin} gave no list of {path} ({error}).") from None
+        return data
 
     def _ask(self, path: str, form: Mapping[str, str | list[str]]) -> Answer:
         """GET passes every proxy, so POST is kept for what is too long for a URL."""

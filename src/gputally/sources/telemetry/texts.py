@@ -23,6 +23,11 @@ class Text(Struct):
     error: str | None = None
     clock_ahead_seconds: float | None = None
 
+    @property
+    def is_about_kubernetes(self) -> bool:
+        """kube-state-metrics has no GPU metrics, and is still worth reading."""
+        return self.reply is not None and "kube_" in self.reply.text
+
     def parse(self, wanted: Callable[[str], bool]) -> Batch:
         """The series of the wanted metrics."""
         reply = self.reply

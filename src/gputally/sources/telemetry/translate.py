@@ -101,10 +101,11 @@ class Translator:
             if name not in self._tables.by_name:
                 continue
             exporter, metric = self._tables.by_name[name]
-            key = exporter, *(labels | {"__name__": ""}).items()
-            if key not in identities:
-                identities[key] = reader.identify(labels, exporter)
-            if identity := identities[key]:
+            unnamed = labels | {"__name__": ""}
+            key = exporter, *unnamed, *unnamed.values()
+            if (identity := identities.get(key)) is None:
+                identity = identities[key] = reader.identify(labels, exporter)
+            if identity:
                 found.append(_Series(place, labels, exporter, metric, identity, count, last_at))
             else:
                 nameless[exporter] = name

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Generic, TypeVar
 
 import msgspec
 import polars as pl
@@ -11,6 +12,8 @@ from msgspec import Raw, Struct, field
 from gputally.model.errors import SourceError
 from gputally.model.telemetry import RawSeries
 from gputally.model.window import Window
+
+T = TypeVar("T")
 
 SCHEMA = {"series": pl.UInt32, "time": pl.Float64, "value": pl.Float64}
 _LATEST_SECONDS = 1e11  # Above this a timestamp is in milliseconds.
@@ -86,22 +89,21 @@ class _Result(Struct, gc=False):
 
 
 class _Data(Struct):
-    result: Raw
-    kind: str = field(name="resultType", default="")
+    result: list[_Result | float | str] | None  # A scalar is a time and a value.
 
 
-class _Envelope(Struct):
+class _Envelope(Struct, Generic[T]):
     status: str
-    data: Raw = Raw(b"null")
+    data: T | None = None
     error: str = "no reason given"
     warnings: list[str] | None = None
     partial: bool = field(name="isPartial", default=False)
 
 
-def open_envelope(body: bytes, origin: str) -> tuple[Raw, list[str]]:
+def open_envelope(body: bytes, origin: str, kind: type[T]) -> tuple[T, list[str]]:
     """The data of any answer of the query API, and why it may be incomplete."""
     try:
-        envelope = msgspec.json.decode(body, type=_Envelope)
+        envelope = msgspec.json.decode(body, type=_Envelope[kind])  # type: ignore[valid-type]
     except (ValueError, RecursionError) as error:
         if not body.strip():
             what = "an empty answer"
@@ -113,45 +115,40 @@ def open_envelope(body: bytes, origin: str) -> tuple[Raw, list[str]]:
             f"{origin} gave {what}. Check the URL, its path prefix, and any proxy or login page "
             "in between."
         ) from None
-    if envelope.status != "success":
-        raise SourceError(f"{origin} reports an error: {envelope.error[:300]}")
+    if envelope.status != "success" or envelope.data is None:
+        raise SourceError(f"{origin} gave no data: {envelope.error[:300]}")
     doubts = [warning[:300] for warning in envelope.warnings or ()]
     return envelope.data, doubts + ["some of its storage did not answer"] * envelope.partial
 
 
 def parse_reply(body: bytes, origin: str) -> Batch:
     """An answer of /api/v1/query or /api/v1/query_range."""
-    raw, doubts = open_envelope(body, origin)
+    data, doubts = open_envelope(body, origin, _Data)
+    results = [each for each in data.result or () if isinstance(each, _Result)]
+    if data.result and not results:
+        results = [_Result(value=Raw(msgspec.json.encode(data.result)))]
     try:
-        data = msgspec.json.decode(raw, type=_Data)
-        if data.kind == "scalar":
-            results = [_Result(value=data.result)]
-        else:
-            results = msgspec.json.decode(data.result, type=list[_Result] | None) or []
-        frame = _read_pairs([bytes(each.values or each.value) for each in results])
-    except (ValueError, RecursionError, pl.exceptions.PolarsError) as error:
+        frame = _read_pairs([each.values or each.value for each in results])
+    except pl.exceptions.PolarsError as error:
         reason = str(error).splitlines()[0]
         raise SourceError(f"{origin} gave no readable series ({reason}). Check the URL.") from None
     return Batch([each.metric for each in results], frame, doubts)
 
 
-def _read_pairs(arrays: list[bytes]) -> pl.DataFrame:
-    """JSON's `[[1,"2"],[3,"4"]]` is nearly CSV, which Polars reads without Python objects."""
-    rows = [array.translate(None, b'[" \t\r\n').rstrip(b"]") for array in arrays]
-    counts = [text.count(b"]") + 1 if text else 0 for text in rows]
-    if not any(counts):
-        return pl.DataFrame(schema=SCHEMA)
+def _read_pairs(arrays: list[Raw]) -> pl.DataFrame:
+    """JSON's `[[1,"2"],[3,"4"]]` is nearly CSV, which Polars reads without Python objects.
+
+    With its series' number in front and `]` for a line end, it reads `7,1,2`, then `,3,4`.
+    """
+    pieces: list[bytes | Raw] = [b",,]"]
+    for place, array in enumerate(arrays):
+        if bytes(memoryview(array)[:1]) == b"[":
+            pieces += b"%d," % place, array
+    text = b"".join(pieces).translate(None, b'[" \t\r\n')
     pairs = pl.read_csv(
-        b"," + b"],".join(filter(None, rows)) + b"]",
-        has_header=False,
-        eol_char="]",
-        quote_char=None,
-        schema={"comma": pl.Boolean, "time": pl.Float64, "value": pl.Float64},
-        ignore_errors=True,
+        text, has_header=False, eol_char="]", quote_char=None, schema=SCHEMA, ignore_errors=True
     )
-    places = pl.DataFrame({"count": counts}).with_row_index("series").filter(pl.col("count") > 0)
-    series = places.select(pl.col("series").repeat_by("count").explode())["series"]
-    return pairs.select(series, "time", "value").filter(pl.col("time").is_finite())
+    return pairs.with_columns(pl.col("series").forward_fill()).filter(pl.col("time").is_finite())
 
 
 def is_web_page(text: str) -> bool:
