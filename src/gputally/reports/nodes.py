@@ -31,22 +31,12 @@ from gputally.model.window import Window
 from gputally.reports.connect import telemetry
 from gputally.reports.nodes_slices import slices_table
 from gputally.reports.site import Site
-from gputally.reports.workloads import explain_figures, measured_parts
+from gputally.reports.workloads import explain_figures, measured_parts, reads_saved_telemetry
 from gputally.reports.workloads_tables import workload_tables
 
 RECENT_SECONDS = 300  # What "now" is for use: one reading alone jumps between 0 and 100.
 _WELL_MEASURED = 0.95
 Located = tuple[str | None, Node]
-
-_AMOUNTS = [
-    Column("gpus", Kind.COUNT),
-    Column("requested", Kind.COUNT),
-    Column("used", Kind.COUNT),
-    Column("measured", Kind.COUNT),
-    Column("mem_total_gib", Kind.GIB, "GPU memory"),
-    Column("mem_requested_gib", Kind.GIB, "Requested"),
-    Column("mem_used_gib", Kind.GIB, "Used"),
-]
 
 
 def nodes_report(site: Site, group: str | None, node_name: str | None) -> Report:
@@ -59,8 +49,9 @@ def nodes_report(site: Site, group: str | None, node_name: str | None) -> Report
         site.remarks.note("Nodes and their capacity are today's; the rest is the window's mean.")
     else:
         runs = [run for each in snapshots for run in each.runs or ()]
-        recent = Window(site.now - RECENT_SECONDS, site.now + 1)
-        window = recent if window else None  # Saved input is taken whole.
+        # A store's latest whole bucket may have begun almost two lengths ago.
+        recent = Window(site.now - RECENT_SECONDS * (2 if site.stored else 1), site.now + 1)
+        window = recent if window or not reads_saved_telemetry(site) else None
     runs = [run for run in runs if run.grants and run.phase is not Phase.WAITING]
     grants = grants_by_place(
         part_of(run, Usage(), window, site.now, averaged=averaged) for run in runs
@@ -92,7 +83,7 @@ def nodes_report(site: Site, group: str | None, node_name: str | None) -> Report
         "nodes",
         f"Node {node_name}" if node_name else f"Node group {group}" if group else "GPU nodes",
         tables,
-        headline=_headline(total, len(nodes), now=bool(window) and not averaged),
+        headline=_headline(total, len(nodes), None if averaged else window),
         window=window if averaged else None,
         main_table="workloads" if node_name else "nodes" if group else "groups",
     )
@@ -157,7 +148,7 @@ def _groups_table(
             Column("group"),
             *_kinds(rows),
             Column("nodes", Kind.COUNT),
-            *_AMOUNTS,
+            *_amounts(rows),
         ],
         rows=rows,
         total=total | {"nodes": len(nodes)} if nodes else total,
@@ -178,7 +169,7 @@ def _nodes_table(nodes: list[Located], occupancies: dict[Place, Occupancy], tota
         *_kinds(rows),
         Column("spot", Kind.FLAG, shown=any(row["spot"] for row in rows)),
         Column("state"),
-        *_AMOUNTS,
+        *_amounts(rows),
     ]
     return Table(name="nodes", title="Nodes", columns=columns, rows=rows, total=total)
 
@@ -191,6 +182,20 @@ def _kinds(rows: Sequence[Row]) -> list[Column]:
     return [
         Column("instance_type", optional=True),
         Column("model", shown=any(row["model"] != row["group"] for row in rows)),
+    ]
+
+
+def _amounts(rows: Sequence[Row]) -> list[Column]:
+    measured = any(row["used"] is not None for row in rows)
+    sized = measured or any(row["mem_total_gib"] is not None for row in rows)
+    return [
+        Column("gpus", Kind.COUNT),
+        Column("requested", Kind.COUNT),
+        Column("used", Kind.COUNT),
+        Column("measured", Kind.COUNT, shown=measured),
+        Column("mem_total_gib", Kind.GIB, "GPU memory", shown=sized),
+        Column("mem_requested_gib", Kind.GIB, "Mem requested", shown=sized),
+        Column("mem_used_gib", Kind.GIB, "Mem used", shown=sized),
     ]
 
 
@@ -225,7 +230,7 @@ def _node_tables(
     return [workloads, containers, slices_table(nodes[0][1], parts, own_uses)]
 
 
-def _headline(total: Row, count: int, *, now: bool) -> str:
+def _headline(total: Row, count: int, recent: Window | None) -> str:
     if not count:
         return "No node with GPUs could be seen."
     if total["gpus"] is None:
@@ -235,5 +240,5 @@ def _headline(total: Row, count: int, *, now: bool) -> str:
         line += f": {round(total['requested'], 2):,g} requested"
     if total["used"] is not None:
         line += f", {round(total['used'], 2):,g} used"
-        line += f" over the last {duration_text(RECENT_SECONDS)}" if now else ""
+        line += f" over the last {duration_text(recent.seconds - 1)}" if recent else ""
     return f"{line}."

@@ -14,7 +14,7 @@ from gputally.model.units import SECONDS_PER_DAY, counted, duration_text
 from gputally.model.window import Window
 from gputally.reports.measure import measure
 from gputally.reports.site import Site
-from gputally.reports.workloads_tables import CARD, workload_tables
+from gputally.reports.workloads_tables import CARD, needs_ids, workload_tables
 
 BRIEF_ROWS = 40
 
@@ -45,12 +45,14 @@ def workloads_report(site: Site, choice: Choice) -> Report:
     runs = [run for run in everything if run.gpus != 0 and run.grants and choice.takes(run)]
     held = [run for run in runs if run.phase is not Phase.WAITING and (run.nodes or run.hours)]
     window = site.window
-    if not (of_window or site.offline):
+    if not (of_window or reads_saved_telemetry(site)):
         window = look_back(held, site.now, site.settings.days * SECONDS_PER_DAY)
     parts = measured_parts(site, held, window, averaged=of_window)
     workloads, containers = workload_tables(parts, per_container=choice.per_container)
     for table in (workloads, containers):
         _shorten(site, table)
+        if not everything and (site.remarks.problems or site.offline):  # Unseen is not none.
+            table.total = dict.fromkeys(table.total or ())
     tables = [workloads, containers, _waiting_table(runs)]
     explain_figures(site, parts, workloads)
     if (
@@ -83,6 +85,11 @@ def _runs(site: Site) -> tuple[list[Run], bool]:
     return site.history(RunQuery(window=site.window)), True
 
 
+def reads_saved_telemetry(site: Site) -> bool:
+    """Saved samples are of any age, and few enough to take whole."""
+    return bool(site.saved("telemetry"))
+
+
 def measured_parts(
     site: Site, runs: Sequence[Run], window: Window | None, *, averaged: bool
 ) -> list[Part]:
@@ -104,12 +111,13 @@ def explain_figures(site: Site, parts: Sequence[Part], workloads: Table) -> None
         )
     if unknown := sum(row["gpus"] is None for row in rows):
         site.remarks.note(f"The total leaves out {counted(unknown, 'workload')} of unknown size.")
-    unmeasured = [part.usage for part in parts if not part.usage.gpus and part.run.role != "init"]
-    if unmeasured and (usage := next((each for each in unmeasured if each.missing), None)):
-        some = "any workload" if len(unmeasured) == len(parts) else counted(len(unmeasured), "run")
-        site.remarks.note(
-            f"No GPU figures for {some}: {usage.missing}. {usage.remedy or ''}".strip()
-        )
+    unmeasured = [part for part in parts if not part.usage.gpus and part.run.role != "init"]
+    if first := next((part for part in unmeasured if part.usage.missing), None):
+        which = first.run.id
+        if len(unmeasured) > 1:
+            which = f"{counted(len(unmeasured), 'run')}, such as {which}"
+        remedy = first.usage.remedy or ""
+        site.remarks.note(f"No GPU figures for {which}: {first.usage.missing}. {remedy}".strip())
 
 
 def _shorten(site: Site, table: Table) -> None:
@@ -133,7 +141,7 @@ def _waiting_table(runs: Sequence[Run]) -> Table:
         title="Waiting for GPUs",
         columns=[
             Column("cluster", shown=len({cluster for cluster, _ in by_workload}) > 1),
-            Column("id", shown=False),
+            Column("id", shown=needs_ids(runs)),
             Column("group"),
             Column("kind"),
             Column("name"),
@@ -180,7 +188,7 @@ def _headline(workloads: Table, *, of_window: bool) -> str:
     if amount is None:
         return f"{count} with GPUs."
     if of_window:
-        line = f"{count} held {counted(round(amount, 1), 'GPU-hour')}"
+        line = f"{count} held {counted(round(amount, 2 if amount < 10 else 0), 'GPU-hour')}"
     else:
         line = f"{count} {'holds' if len(workloads.rows) == 1 else 'hold'} {counted(amount, 'GPU')}"
     if total["util_pct"] is None:

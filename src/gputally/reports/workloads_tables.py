@@ -30,7 +30,7 @@ def workload_tables(parts: Sequence[Part], *, per_container: bool) -> tuple[Tabl
     runs = [part.run for part in parts]
     first = [
         Column("cluster", shown=len({run.cluster for run in runs}) > 1),
-        Column("id", shown=per_container, label="Run"),
+        Column("id", shown=per_container or needs_ids(runs)),
         Column("group"),
         Column("kind", shown=not per_container),
         Column("name", shown=not per_container),
@@ -60,6 +60,11 @@ def workload_tables(parts: Sequence[Part], *, per_container: bool) -> tuple[Tabl
             shown=per_container,
         ),
     )
+
+
+def needs_ids(runs: Iterable[Run]) -> bool:
+    """Whether some workload's id is more than its group, kind and name, as a job's number is."""
+    return any(run.workload != f"{run.group}/{run.kind}/{run.name}" for run in runs)
 
 
 def _columns(runs: Sequence[Run], rows: Sequence[Row]) -> list[Column]:

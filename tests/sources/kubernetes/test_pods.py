@@ -364,6 +364,8 @@ def test_kueue_demand(read):
         ({"gpu.intel.com/i915": 1}, {}, "gpu.intel.com/i915, a GPU resource that"),
         ({"nvidia.com/A100": 1}, {}, "nvidia.com/A100, a GPU resource that"),
         ({"nvidia.com/mig-huge": 1}, {}, "nvidia.com/mig-huge, a GPU resource that"),
+        ({GPU: "1e9"}, {}, "more GPUs than any node has"),
+        ({}, {"gpu-fraction": "0.5", "gpu-fraction-num-devices": "1e9"}, "num-devices"),
         ({}, {"gpu-fraction": "half"}, "gpu-fraction is 'half'"),
         ({}, {"gpu-fraction": "1.5"}, "between 0 and 1"),
         ({}, {"gpu-fraction": "NaN"}, "gpu-fraction is 'NaN'"),

@@ -75,6 +75,9 @@ COUNTED = {
     "time slicing, told only by the count": (
         {GPU: 8}, {f"{GPU}.count": "2"}, {GPU: 1}, "time-slicing", 0.25, None, 2,
     ),
+    "more units than a machine has cards": (
+        {GPU: 80}, features(), {GPU: 1}, "time-slicing", 0.1, 8, 8,
+    ),
     "time slicing on MIG": (
         {"nvidia.com/mig-2g.20gb.shared": 12}, MIXED | {"nvidia.com/mig-2g.20gb.replicas": "2"},
         {"nvidia.com/mig-2g.20gb.shared": 1}, "time-slicing", 1 / 7, 10, 2,

@@ -160,7 +160,8 @@ class Cluster:
                     grants.setdefault(container, []).append(grant)
             except ValueError as error:
                 faults.append(str(error))
-                grants.setdefault(pod.spec.containers[0].name, []).append(UNKNOWN)
+                first = (pod.spec.containers + pod.spec.init_containers)[:1]
+                grants |= {each.name: [UNKNOWN] for each in first}
             if self.inventory.claims is None:
                 self._remarks.note(
                     "Some pods have ResourceClaims, which could not be read, so any GPUs that "

@@ -17,6 +17,7 @@ from gputally.sources.kubernetes.settings import KubernetesSettings
 from gputally.sources.kubernetes.sharing import fractions, plugins, virtual
 from gputally.sources.kubernetes.sharing.virtual import Asks, Slice
 
+MOST_UNITS = 4096
 UNKNOWN = Grant(gpus=None, cards=None)
 ByContainer = dict[str, list[Grant]]
 
@@ -77,12 +78,17 @@ class PodReader:
         for container in spec.init_containers + spec.containers:
             try:
                 grants = list(self._of_resources(container))
+                if self._node and any((grant.gpus or 0) > MOST_UNITS for grant in grants):
+                    raise ValueError("it is bound to a node with more GPUs than any node has")
             except ValueError as error:
                 self.faults.append(str(error))
                 grants = [replace(UNKNOWN, node=self._node)]
             if grants:
                 found[container.name] = grants
-        if not found and fractions.asks_for_fraction(self._pod.metadata.annotations):
+        on_plain_node = self._node and self._offer.listed and not self._offer.stocks
+        if not (found or on_plain_node) and fractions.asks_for_fraction(
+            self._pod.metadata.annotations
+        ):
             return self._of_fractions()
         return _with_init_surplus(spec, found) if spec.init_containers else found
 

@@ -112,14 +112,15 @@ def runs_of(
 
 
 def _seconds(instant: datetime | None) -> float | None:
-    return instant.timestamp() if instant else None
+    """Go's zero time is the year 1."""
+    return instant.timestamp() if instant and 1970 < instant.year < 9999 else None
 
 
 def _started_at(pod: Pod) -> float | None:
     """GPUs are held from the binding on, through the pulling of images."""
     scheduled = condition(pod.status.conditions, "PodScheduled")
     bound = scheduled.last_transition_time if scheduled and scheduled.status == "True" else None
-    known = [each.timestamp() for each in (bound, pod.status.start_time) if each]
+    known = [time for time in map(_seconds, (bound, pod.status.start_time)) if time]
     return min(known) if known else _seconds(pod.metadata.creation_timestamp)
 
 
@@ -132,7 +133,7 @@ def _ended_at(pod: Pod, started_at: float | None) -> float | None:
     ]
     if not any(ends):  # An evicted pod's containers may have no end.
         ends = [each.last_transition_time for each in status.conditions]
-    return max((end.timestamp() for end in ends if end), default=started_at)
+    return max(filter(None, map(_seconds, ends)), default=started_at)
 
 
 def _state(pod: Pod, container: ContainerStatus) -> str:

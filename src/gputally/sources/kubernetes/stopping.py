@@ -7,7 +7,7 @@ from typing import Any
 
 import httpx
 
-from gputally.model.actions import MEANS_OF, Means, Plan
+from gputally.model.actions import MEANS_OF, DeclinedError, Means, Plan
 from gputally.model.errors import SourceError
 from gputally.model.runs import Run
 from gputally.model.window import iso_utc
@@ -69,7 +69,9 @@ class Stopper:
                 body = plan.change | {"metadata": metadata}
             response = api.send(method, path, body, content)
             if response.status_code == httpx.codes.TOO_MANY_REQUESTS and "budget" in response.text:
-                raise SourceError("A disruption budget forbids evicting it now.")
+                raise DeclinedError("A disruption budget forbids evicting it now.")
+            if response.is_client_error:
+                raise DeclinedError(str(api.failure(path, response)))
             if not response.is_success:
                 raise api.failure(path, response)
 

@@ -9,7 +9,7 @@ from gputally.model.units import BYTES_PER_GIB, MIB_PER_GIB
 from gputally.sources.kubernetes.objects import Metadata, Pod
 from gputally.sources.kubernetes.quantities import parse_quantity
 from gputally.sources.kubernetes.settings import KubernetesSettings
-from gputally.sources.kubernetes.sharing.virtual import Slice
+from gputally.sources.kubernetes.sharing.virtual import MOST_DEVICES, Slice
 
 FRACTION = "gpu-fraction"
 MEMORY = "gpu-memory"
@@ -60,8 +60,8 @@ def requested_slices(pod: Pod) -> dict[str, Slice]:
     if strangers := [name for name in slices if name not in names]:
         raise ValueError(f"its GPU fraction is for the container {strangers[0][:63]!r}, not in it")
     devices = _positive(annotations, DEVICES) if DEVICES in annotations else 1
-    if devices != int(devices):
-        raise ValueError(f"its annotation {DEVICES} is not a whole number")
+    if devices != int(devices) or devices > MOST_DEVICES:
+        raise ValueError(f"its annotation {DEVICES} is not a number of cards on one node")
     return {name: replace(each, devices=int(devices)) for name, each in slices.items()}
 
 

@@ -30,6 +30,7 @@ AMD_PARTITION = "amd.com/compute-memory-partition"
 
 _NVIDIA = re.compile(r"nvidia\.com/(gpu|mig-(\dc\.)?[1-7]g\.\d+gb[-.a-z]*?)(\.shared)?")
 _AMD = re.compile(r"amd\.com/(gpu|[sdtqc]px_nps\d)")
+_MOST_CARDS = 16
 _AMD_PARTS = {"spx": 1, "dpx": 2, "tpx": 3, "qpx": 4, "cpx": 8}
 _AMD_CPX_PARTS = {"MI300A": 6, "MI308X": 4}  # CPX is one part per compute die.
 
@@ -97,11 +98,12 @@ def _replicas(resource: str, labels: Labels, capacity: Mapping[str, float]) -> i
         or labels.get(f"{base}.product", "").endswith("-SHARED")
         or labels.get(f"{base}.sharing-strategy", "none") != "none"
     )
-    if replicas and not (renamed and replicas == 1):
+    units = capacity.get(resource, 0)
+    # HAMi's slots are labelled as if they were cards, but no machine has that many.
+    if replicas and not (replicas == 1 and (renamed or units > _MOST_CARDS)):
         return replicas
     # Without the label, more units than devices still give it away.
     devices = count(labels, *CARD_COUNT) if base == NVIDIA else count(labels, f"{base}.count")
-    units = capacity.get(resource, 0)
     if devices and units > devices and units % devices == 0 and GKE_PARTITION not in labels:
         return int(units // devices)
     return None if said_shared else 1

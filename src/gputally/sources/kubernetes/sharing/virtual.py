@@ -55,6 +55,7 @@ XGPU_MEMORY = "volcano.sh/gpu-mem.128Mi"
 XGPU_CORES = "volcano.sh/gpu-core.percentage"
 XGPU_SPREAD = "volcano.sh/gpu-num"  # A pod label.
 XGPU_UNIT_MIB = 128
+MOST_DEVICES = 64
 
 RESOURCES = frozenset(
     {
@@ -152,7 +153,7 @@ def xgpu_slice(asks: Asks, pod_labels: Mapping[str, str]) -> Slice:
     if XGPU_MEMORY not in asks:
         raise ValueError(f"it asks for {XGPU_CORES} without {XGPU_MEMORY}")
     spread = pod_labels.get(XGPU_SPREAD, "1")
-    if not (spread.isdecimal() and int(spread[:9]) > 0):
+    if not (spread.isdecimal() and 0 < int(spread[:9]) <= MOST_DEVICES):
         raise ValueError(f"its label {XGPU_SPREAD} is {spread[:40]!r}, not a number of cards")
     devices = int(spread[:9])
     return Slice(
