@@ -31,6 +31,7 @@ class RunQuery(Struct, frozen=True, kw_only=True):
     window: Window | None  # None only for saved input: all that it holds.
     clusters: tuple[str, ...] = ()  # Empty: those that the scheduler was opened for.
     pools: tuple[str, ...] = ()  # Empty: all.
+    owners: tuple[str, ...] = ()  # The same.
     detailed: bool = True  # False: names, groups, waiting requests and GPU models may be unknown.
 
 

@@ -187,6 +187,9 @@ class LiveSlurm:
     def _window(self, query: RunQuery, window: Window, clusters: Sequence[str]) -> Iterator[Reply]:
         options = ["-X", "-S", iso_utc(window.start)[:-1], "-E", iso_utc(window.end + 0.999)[:-1]]
         options += [f"--partition={','.join(query.pools)}"] if query.pools else []
+        # sacct refuses a name that this host cannot resolve, such as a former user's.
+        if query.owners and all(map(_is_user, query.owners)):
+            options.append(f"--user={','.join(query.owners)}")
         fields = _HISTORY_FIELDS + (_DETAIL_FIELDS if query.detailed else "")
         try:
             yield from self._sacct(fields, clusters, *options)
@@ -283,3 +286,10 @@ def _group_names() -> list[str]:
         with suppress(KeyError):
             names.append(grp.getgrgid(number).gr_name)
     return names
+
+
+def _is_user(name: str) -> bool:
+    try:
+        return bool(pwd.getpwnam(name))
+    except (KeyError, ValueError):
+        return False
