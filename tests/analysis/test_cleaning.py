@@ -137,7 +137,7 @@ def test_the_last_holder_is_gone_with_the_next_scrape():
     assert (ids(fleet.card), fleet.card["util_pct"]) == (["2"], 10)
 
 
-@pytest.mark.parametrize("wild", [345, 82505, -40, "NaN", "+Inf"])
+@pytest.mark.parametrize("wild", [125, 345, 82505, -40, "NaN", "+Inf"])
 def test_t11_an_impossible_temperature_is_left_out(wild):
     [spans] = Fleet(dev("GPU_TEMP", A, [61, wild, 62])).spans(Reading.TEMP_C).values()
     assert [span.peak for span in spans] == [61, 62]

@@ -1,11 +1,13 @@
 """`gpus`, through the real command. Expected values are those published with the captures."""
 
 import json
+import os
 import time
 
 import pytest
 
 from tests.labs.kube import GPU, as_list, features, node, pod
+from tests.labs.nvml import Gpu
 from tests.labs.prometheus import card, exposition
 from tests.labs.support import free_port
 
@@ -179,3 +181,11 @@ def test_with_nothing_to_read_it_says_what_to_name(gputally, cluster):
     assert outcome.status == 1
     assert "--prometheus" in outcome.stderr
     assert gputally("gpus", "--prometheus", "ftp://x").status == 2
+
+
+def test_with_nothing_named_it_reads_this_machines_cards(gputally, nvml):
+    nvml.show(Gpu(card("n1", 0)["UUID"], util=80, processes=[(os.getpid(), 4096)]))
+    outcome = gputally("gpus", "-o", "json", env=nvml.env)
+    [row] = outcome.rows("cards")
+    assert (row["util_pct"], row["mem_used_gib"], row["mem_total_gib"]) == (80, 4, 80)
+    assert [each["mem_used_gib"] for each in outcome.rows("processes")] == [4]

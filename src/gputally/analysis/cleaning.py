@@ -15,6 +15,7 @@ STALE_AFTER_SECONDS = 180.0
 WORKING_PCT = 1.0  # An unused card's profiling counters read a little above zero.
 EMPTY_GIB = 0.1  # Less than any CUDA context: an empty MIG instance shows some 12 MiB.
 _LOADED_SHARE_OF_TDP = 0.7
+_SPIKE_C = 50
 # GPU_UTIL sees an instant and the profiling counters an interval, so on a card that works in
 # bursts they often differ with both right. A zero is doubted only amid this long of zeros.
 _QUIET_SECONDS = 100.0
@@ -108,6 +109,7 @@ def latest(
 def _judged(samples: Samples, remarks: Remarks, stale_after: float, quiet_seconds: float) -> Sheet:
     sheet = Sheet(samples, remarks)
     _drop_stale(sheet, stale_after, remarks)
+    _drop_heat_spikes(sheet)
     _settle_memory(sheet)
     _find_busy(sheet, quiet_seconds, remarks)
     _find_own_busy(sheet)
@@ -157,6 +159,14 @@ def _drop_stale(sheet: Sheet, stale_after: float, remarks: Remarks) -> None:
         "Some readings are left out as stale: the card's energy counter stood still, so its "
         "exporter was repeating old values. `gputally health` names the cards."
     )
+
+
+def _drop_heat_spikes(sheet: Sheet) -> None:
+    """A card cannot get this much hotter for one sample, and cool again by the next."""
+    between = (_channel == _channel.shift(1)) & (_channel == _channel.shift(-1))
+    spike = between & (_value > pl.max_horizontal(_value.shift(1), _value.shift(-1)) + _SPIKE_C)
+    for group in sheet.groups.keys() & {(Reading.TEMP_C, False), (Reading.MEM_TEMP_C, False)}:
+        sheet.groups[group] = sheet.groups[group].filter(~spike.fill_null(False))
 
 
 def _settle_memory(sheet: Sheet) -> None:

@@ -1,24 +1,19 @@
 """What did this job do with its GPUs?"""
 
-from collections.abc import Iterator
-
 from msgspec.structs import replace
 
 from gputally.analysis.figures import Figures, figures_of
 from gputally.analysis.stays import stay_of
 from gputally.model.hostlist import fold_hosts, natural_key
-from gputally.model.readings import Reading
 from gputally.model.report import Column, Kind, Report, Row, Table
 from gputally.model.runs import Phase, Run
-from gputally.model.units import counted
 from gputally.model.usage import Evidence, GpuUse, Usage
 from gputally.model.window import Window
-from gputally.reports.connect.telemetry import NO_TELEMETRY, connect
+from gputally.reports.job_notes import explain
 from gputally.reports.job_timeline import timeline_table
 from gputally.reports.measure import measure
 from gputally.reports.site import Site
 
-_PATCHY_COVERAGE = 0.9
 _FINER = {
     "engine_active_pct": None,
     "sm_active_pct": "SM",
@@ -75,7 +70,7 @@ def job_report(site: Site, run_id: str) -> Report:
             edges = {"from": span.start, "until": span.end} if span else {}
             gpus += [label | edges | row for row in _gpu_rows(run, usage, own)]
             hosts += [label | row for row in _host_rows(run, usage)]
-            _explain(site, run, usage, own, several=several)
+            explain(site, run, usage, own, several=several)
     which = [
         Column("id", shown=several),
         Column("container", shown=len({run.container for run in runs}) > 1),
@@ -253,58 +248,3 @@ def _host_rows(run: Run, usage: Usage) -> list[Row]:
 
 def _possible(percent: float | None) -> float | None:
     return percent if percent is not None and round(percent, 1) <= 100 else None
-
-
-def _explain(site: Site, run: Run, usage: Usage, figures: Figures, *, several: bool) -> None:
-    """The words fit any of several runs, so that a note is given once."""
-    subject = "some runs" if several else "this job"
-    if run.gpus == 0:
-        site.remarks.note(f"{subject.capitalize()} had no GPU.")
-    elif usage.missing and figures.util_pct is None:
-        lacking = "GPU utilisation" if figures.mem_peak_gib is not None else "GPU figures"
-        site.remarks.note(f"No {lacking} for {subject}: {usage.missing}.")
-        site.remarks.note(usage.remedy or "")
-    elif figures.util_pct is None and not usage.gpus and not site.source(connect):
-        site.remarks.note(f"No GPU figures for {subject}. {NO_TELEMETRY}")
-    elif figures.util_pct is None:
-        site.remarks.note(
-            f"No GPU utilisation was recorded for {subject}. That is usual on MIG "
-            "instances; otherwise check the exporter with `gputally doctor`."
-        )
-    elif figures.util_devices < figures.devices:
-        some = f"{figures.util_devices} of job {run.id}'s {counted(figures.devices, 'GPU')}"
-        site.remarks.note(
-            f"Utilisation was recorded for {'only some GPUs of some runs' if several else some}. "
-            "The mean is theirs alone."
-        )
-    elif (figures.coverage or 0) < _PATCHY_COVERAGE:
-        site.remarks.note(
-            f"Samples cover only part of {subject}. The rest counts as unknown, not idle."
-        )
-    if shares := sum(grant.shares or 0 for grant in run.grants):
-        site.remarks.note(
-            "Some runs hold part of a card."
-            if several
-            else f"Job {run.id} holds part of a card: {counted(shares, 'share')}."
-        )
-    for gpu in usage.gpus:
-        for note in _caveats(gpu):
-            site.remarks.note(note)
-
-
-def _caveats(gpu: GpuUse) -> Iterator[str]:
-    if gpu.whole_card or gpu.mem_whole_card:
-        which = ["utilisation"] * gpu.whole_card + ["memory"] * gpu.mem_whole_card
-        yield (
-            f"On a shared card, the {' and '.join(which)} shown is the whole card's: the exporter "
-            "does not tell its holders apart."
-        )
-    if gpu.assumed and gpu.evidence is Evidence.INDEX:
-        yield (
-            "Which cards these are is assumed: the exporter names neither jobs nor minor numbers, "
-            "and the scheduler may number the cards differently."
-        )
-    elif gpu.assumed:
-        yield "Which cards these are is assumed, since no other holder is known on the node."
-    if gpu.signal not in (None, Reading.UTIL_PCT):
-        yield f"Utilisation is taken from {gpu.signal}: the usual signal was missing or read zero."

@@ -41,6 +41,8 @@ def with_telemetry(
     def snapshots() -> list[Snapshot]:
         found: list[Snapshot] = []
         for system in systems:
+            if system == "slurm" and len(site.saved(system)) == 1:
+                continue  # That one file is where the runs came from.
             with suppress(SourceError):  # It would only have added to the evidence.
                 found += site.scheduler(system).snapshots()
         return found

@@ -4,6 +4,7 @@ import base64
 import json
 import ssl
 import time
+from contextlib import contextmanager
 
 import httpx
 import pytest
@@ -277,3 +278,18 @@ def test_a_bad_scrape_is_a_named_problem_and_the_others_stand(exporter, text, va
     assert sorted(point.value for point in points) == [7, *values]
     assert said in reading.problems
     assert f"Cannot reach the exporter at http://{dead}/metrics" in reading.problems
+
+
+def test_a_long_read_reports_its_progress(backend):
+    steps = []
+
+    @contextmanager
+    def progress(label, count):
+        steps.append(count)
+        yield lambda: steps.append(None)
+
+    feed = ExporterFeed(
+        TelemetrySettings(), Remarks(), NOW, prometheus=backend.url, progress=progress
+    )
+    done = [len(steps) - 1 for _ in feed.samples(Query(), [Window(START, NOW)])]
+    assert 0 < done[-1] < steps[0] == len(steps) - 1
