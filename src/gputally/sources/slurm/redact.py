@@ -80,6 +80,8 @@ def _text(reply: Reply, hide: Hide, job_names: list[str]) -> str:
             keys = show.PARTITION_KEYS if reply.kind == "partitions" else show.RESERVATION_KEYS
             records = show.split_records(text, keys.split()[0])
             return "".join(_line(show.fields_of(each, keys), keys, hide) + "\n" for each in records)
+        case "events":
+            return text
         case "viewer":
             fields = ("account", "account", "partition", "qos", "qos")
             rows = [line.split("|") for line in text.split()]

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from gputally.model.capacity import PastNode
 from gputally.model.checks import Check
 from gputally.model.errors import SourceError
 from gputally.model.fleet import Placement, Snapshot
@@ -106,6 +107,13 @@ class Slurm:
     def stored_usage(self, runs: Sequence[Run], *, thorough: bool = False) -> list[Usage]:
         return [self._usage(run) for run in runs]
 
+    def past_nodes(self, snapshot: Snapshot, window: Window) -> list[PastNode] | None:
+        from gputally.sources.slurm.events import past_nodes
+
+        if not (replies := self._fetcher.events(snapshot.cluster, window)):
+            return None
+        return past_nodes(snapshot.nodes, replies, window, snapshot.taken_at, self._remarks)
+
     def how_to_ask(self, placement: Placement) -> str:
         request, pool, reservation = placement.request, placement.pool, placement.reservation
         seconds = request.seconds or placement.max_seconds
@@ -143,6 +151,8 @@ class Slurm:
             replies += each
             with self._remarks.tolerating("slurm"):
                 replies += self._fetcher.config(each[0].cluster)
+            with suppress(SourceError):  # Events may be private; the ledger then says so.
+                replies += self._fetcher.events(each[0].cluster, window)
         with self._remarks.tolerating("slurm"):
             replies += list(self._fetcher.history(RunQuery(window=window)))
         return redacted(replies, pseudonyms)
