@@ -14,7 +14,7 @@ from gputally.model.errors import UsageError
 
 ENV_PREFIX = "GPUTALLY_"
 # Each is typed by the code that uses it, so that `free` need not import that code.
-SECTIONS = ("telemetry", "kubernetes", "health", "collect", "advice", "serve")
+SECTIONS = ("telemetry", "kubernetes", "health", "collect", "advice", "serve", "notices")
 
 Options = Mapping[str, str | tuple[str, ...] | None]
 

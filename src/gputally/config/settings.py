@@ -67,3 +67,13 @@ class Settings(Struct, frozen=True, kw_only=True, rename="kebab"):
     smtp_ca_file: str | None = None
     smtp_user: str | None = None
     smtp_password: Secret | None = None
+    report_emails: tuple[str, ...] = ()
+    ldap_server: str | None = None
+    ldap_uri: str | None = None
+    ldap_dn: str | None = None
+    ldap_base_dn: str | None = None
+    ldap_password: Secret | None = None
+    ldap_uid: str = "uid"
+    ldap_displayname: str = "displayname"
+    ldap_mail: str = "mail"
+    ldap_starttls: bool = False
