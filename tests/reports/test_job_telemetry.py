@@ -37,6 +37,15 @@ def sacct(*jobs):
     return "\n".join(lines) + "\n"
 
 
+def too_powerful(minutes, hours):
+    return (
+        "gpu-model-too-powerful-1:\n  cluster: lab\n  partitions: [gpu]\n"
+        f"  min_run_time: {minutes}\n"
+        f"  gpu_util_threshold: 15\n  gpu_mem_usage_max: 10\n  gpu_hours_threshold: {hours}\n"
+        "  include_running_jobs: true\n"
+    )
+
+
 def summary(name, util):
     figures = {
         "gpu_utilization": {"0": util},
@@ -47,7 +56,9 @@ def summary(name, util):
     return "JS1:" + base64.b64encode(gzip.compress(json.dumps(stored).encode())).decode()
 
 
-def test_two_jobs_that_follow_one_another_on_a_card(gputally, slurm, exporter, start_prometheus):
+def test_two_jobs_that_follow_one_another_on_a_card(
+    gputally, slurm, exporter, start_prometheus, tmp_path
+):
     now = {"job": "", "util": 0, "mib": 0}
 
     def scrape(_):
@@ -90,14 +101,20 @@ def test_two_jobs_that_follow_one_another_on_a_card(gputally, slurm, exporter, s
     first = work(90, 71680)
     slurm.end_job(first)  # The exporter goes on serving its values until the next job is under way.
     second = work(10, 2048)
+    neighbour = slurm.start_job("news", "-w a01 --gpus=1")
     try:
         assert figures("named", first) == [0, 90, 90, 70, "label"]
         assert figures("named", second) == [0, 10, 10, 2, "label"]
         assert figures("plain", first) == [0, 90, 90, 70, "sole-tenant"]
         assert figures("plain", second) == [0, 10, 10, 2, "index"]
         holders = [row["holders"] for row in ask("plain", "gpus").rows("cards")]
-        assert holders == [[{"id": second, "owner": "games", "gpus": 1}], [], [], []]
+        assert [[each["id"] for each in row] for row in holders] == [[second], [neighbour], [], []]
+        # Accounting lists running jobs without their cards, and this one is no sole tenant.
+        (tmp_path / "site.yaml").write_text(too_powerful(minutes=0, hours=0))
+        findings = ask("plain", "alerts", "--config", "site.yaml").rows("findings")
+        assert [row["id"] for row in findings if row["id"] in (first, second)] == [second]
     finally:
+        slurm.end_job(neighbour)
         slurm.end_job(second)
 
 
@@ -112,11 +129,7 @@ def test_running_jobs_are_judged_in_one_batch_of_queries(gputally, prometheus, t
             [dev("GPU_UTIL", labels, utils, START), dev("FB_USED", labels, [900] * count, START)]
         )
     (tmp_path / "jobs.txt").write_text(sacct(*jobs))
-    (tmp_path / "site.yaml").write_text(
-        "gpu-model-too-powerful-1:\n  cluster: lab\n  partitions: [gpu]\n  min_run_time: 30\n"
-        "  gpu_util_threshold: 15\n  gpu_mem_usage_max: 10\n  gpu_hours_threshold: 1\n"
-        "  include_running_jobs: true\n"
-    )
+    (tmp_path / "site.yaml").write_text(too_powerful(minutes=30, hours=1))
     outcome = gputally(
         *("alerts", "--config", "site.yaml", "--from", "jobs.txt"),
         *("--prometheus", prometheus.url, "-o", "json"),

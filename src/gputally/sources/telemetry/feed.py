@@ -9,7 +9,7 @@ import polars as pl
 from gputally.model.errors import SourceError
 from gputally.model.progress import Progress, silent
 from gputally.model.pseudonyms import Pseudonyms
-from gputally.model.readings import HOST, Reading
+from gputally.model.readings import HOST, Holder, Reading
 from gputally.model.remarks import Remarks
 from gputally.model.scheduler import Reply
 from gputally.model.telemetry import Endpoint, Query, RawSeries, Samples
@@ -17,6 +17,7 @@ from gputally.model.window import Window, iso_utc
 from gputally.sources.telemetry.client import Client, parse_url
 from gputally.sources.telemetry.exporters import Tables, readings_of
 from gputally.sources.telemetry.history import Reader, make_plan
+from gputally.sources.telemetry.labels import LabelReader
 from gputally.sources.telemetry.prometheus import Prometheus
 from gputally.sources.telemetry.redact import anonymize
 from gputally.sources.telemetry.saved import QUERY
@@ -27,7 +28,7 @@ from gputally.sources.telemetry.wire import Batch, encode_reply, end_to_end, sid
 
 RECENT_SECONDS = 300  # As far as Prometheus itself looks back.
 MOST_RECORDED_SAMPLES = 5_000_000
-_RECORDED_SECONDS_AT_A_GO = 3600
+_RECORDED_SECONDS_AT_A_GO = 600
 _QUERY_TIMEOUT_SECONDS = 130  # Prometheus gives up after 120, and says why.
 _SCRAPE_TIMEOUT_SECONDS = 10
 _NO_GPU_METRICS = "Run `gputally doctor`, or map another exporter under telemetry.metrics."
@@ -154,10 +155,10 @@ class ExporterFeed:
         batches, count, end = [self._whole], 0, window.end
         while self._server and end > window.start and count < MOST_RECORDED_SAMPLES:
             # Growing steps get through a quiet month quickly.
-            seconds = max(_RECORDED_SECONDS_AT_A_GO, (window.end - end) / 4)
+            seconds = max(_RECORDED_SECONDS_AT_A_GO, (window.end - end) / 2)
             part = Window(max(window.start, end - seconds), end)
             failures = len(self._remarks.problems)
-            read = [batch for _, batch in self._read(Query(), [part], 0, silent, quiet=True)]
+            read = self._read_for_recording(part)
             batches += read
             count, end = count + sum(batch.frame.height for batch in read), part.start
             if len(self._remarks.problems) > failures and not any(each.labels for each in read):
@@ -173,6 +174,21 @@ class ExporterFeed:
         text = encode_reply(batch)
         reply = Reply(source="telemetry", kind=QUERY, text=text, origin="the recorded telemetry")
         return [reply] if batch.labels else []
+
+    def _read_for_recording(self, window: Window) -> list[Batch]:
+        """Of containers, only those that labels show on a GPU."""
+
+        def read(query: Query) -> list[Batch]:
+            return [batch for _, batch in self._read(query, [window], 0, silent, quiet=True)]
+
+        batches = read(Query(readings=frozenset(Reading) - set(HOST)))
+        labels = [each for batch in batches for each in batch.labels]
+        reader = LabelReader(self._settings, labels)
+        found = (reader.identify(e, self._tables.by_name[e["__name__"]][0]) for e in labels)
+        holders = {identity.holder or Holder() for identity in found if identity}
+        if not holders:
+            return batches
+        return batches + read(Query(readings=frozenset(HOST), holders=tuple(holders)))
 
     def _read(
         self,
