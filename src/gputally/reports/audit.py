@@ -1,0 +1,115 @@
+"""What was sent and done?"""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from msgspec import Struct
+
+from gputally.config.settings import Settings
+from gputally.model.actions import Action, Means, Status
+from gputally.model.report import Column, Kind, Report, Row, Table
+from gputally.model.units import counted
+from gputally.model.window import Window
+from gputally.reports.site import Site
+from gputally.sources.journal import Journal
+
+MAIL, WARNING = "mail", "warning"
+NEWEST_SHOWN = 40
+
+_COLUMNS = [
+    Column("at", Kind.TIME, "Time"),
+    Column("rule"),
+    Column("action"),
+    Column("status", Kind.STATUS),
+    Column("owner"),
+    Column("cluster", shown=False),
+    Column("group", shown=False),
+    Column("id"),
+    Column("to", optional=True),
+    Column("detail", Kind.PROSE, optional=True),
+    Column("undo", Kind.PROSE, optional=True),
+    Column("by", shown=False),
+    Column("number", shown=False),
+    Column("evidence", shown=False),
+]
+
+
+class Notice(Struct, frozen=True):
+    """A mail that reached an owner."""
+
+    rule: str  # The config entry.
+    kind: str  # The rule's own name.
+    cluster: str | None
+    owner: str
+    at: float
+
+
+def logs_folder(settings: Settings) -> Path:
+    state = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
+    return Path(settings.violation_logs_path or f"{state}/gputally/violations").expanduser()
+
+
+def journal_of(site: Site) -> Journal:
+    return Journal(logs_folder(site.settings) / "audit", site.remarks)
+
+
+def delivered_notices(site: Site) -> list[Notice]:
+    """All that the audit log holds, oldest first."""
+    notices = [
+        Notice(action.rule, action.kind, cluster, action.owner, action.at)
+        for action in journal_of(site).read()
+        if action.action in (MAIL, WARNING) and action.status is Status.DONE and action.owner
+        for cluster in dict.fromkeys(subject.cluster for subject in action.subjects)
+    ]
+    return sorted(notices, key=lambda notice: notice.at)
+
+
+def audit_report(
+    site: Site, *, rules: tuple[str, ...] = (), owner: str | None = None, run_id: str | None = None
+) -> Report:
+    journal, window = journal_of(site), site.window
+    # The log is always the live one, and may be newer than a store's last collection.
+    end = window.end if window and site.settings.until else float("inf")
+    start = window.start if window else 0
+    actions = [
+        action
+        for action in journal.read(start)
+        if start <= action.at <= end
+        and (not rules or {action.rule, action.kind} & set(rules))
+        and owner in (None, action.owner)
+    ]
+    actions.sort(key=lambda action: -action.at)
+    rows = [row for action in actions for row in _rows(action) if run_id in (None, row["id"])]
+    numbers = {row["number"] for row in rows}
+    actions = [action for action in actions if action.number in numbers]
+    done = [action for action in actions if action.status is Status.DONE]
+    stops = sum(action.action in tuple(Means) for action in done)
+    mails = sum("@" in (action.to or "") for action in done)
+    headline = f"{counted(mails, 'mail')} sent, {counted(stops, 'workload')} stopped"
+    if unfinished := len(actions) - len(done):
+        headline += f"; {counted(unfinished, 'action')} failed or did not finish"
+    if rows:
+        site.remarks.note("-o json adds the evidence for each action.")
+    table = Table(
+        name="actions",
+        title="Actions",
+        columns=_COLUMNS,
+        rows=rows,
+        brief=rows[:NEWEST_SHOWN] if len(rows) > NEWEST_SHOWN else None,
+        brief_caption=f"The newest {NEWEST_SHOWN} of {len(rows):,}. --table actions shows all.",
+        if_empty="The audit log has nothing of the kind. It is kept under violation-logs-path.",
+    )
+    shown = window and Window(start, max([window.end, *(action.at for action in actions)]))
+    return site.report("audit", "Audit log", [table], window=shown, headline=f"{headline}.")
+
+
+def _rows(action: Action) -> Iterator[Row]:
+    """One for each workload, so that a row is about one person's one job."""
+    names = ("at", "rule", "action", "owner", "to", "detail", "undo", "by", "number")
+    row = {name: getattr(action, name) for name in names} | {"status": str(action.status)}
+    for subject in action.subjects:
+        place = {"id": subject.id, "cluster": subject.cluster, "group": subject.group}
+        yield row | place | {"evidence": subject.evidence}
+    if not action.subjects:
+        yield row | {"id": None}

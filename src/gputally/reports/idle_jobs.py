@@ -1,0 +1,183 @@
+"""Which running jobs sit idle, and what is due for each?"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from gputally.analysis.sights import READINGS, View, sights_of
+from gputally.analysis.stays import Surroundings, stay_of
+from gputally.config.notices import NoticeSettings
+from gputally.model.actions import Action, Status, Subject
+from gputally.model.exemptions import in_force
+from gputally.model.fleet import Snapshot
+from gputally.model.runs import Phase, Run
+from gputally.model.units import SECONDS_PER_DAY, SECONDS_PER_HOUR
+from gputally.model.window import Window, iso_utc
+from gputally.reports.connect.telemetry import connect
+from gputally.reports.entries import Policy
+from gputally.reports.measure_telemetry import covering, query_for
+from gputally.reports.prices import price_list
+from gputally.reports.site import Site
+from gputally.rules.policies.cancel_zero_gpu_jobs import CancelZeroGpuJobs
+from gputally.rules.screening import screen
+from gputally.rules.stopping import Decision, Job, Step, Warned, decide
+
+MEMORY_SECONDS = 35 * SECONDS_PER_DAY  # How far back the audit log is read for warnings.
+_WARNINGS = (Step.WARN, Step.REMIND, Step.SPARE)
+_CLOCK_NOISE_SECONDS = 60
+
+
+def rule_of(policy: Policy) -> CancelZeroGpuJobs:
+    assert isinstance(policy.rule, CancelZeroGpuJobs)
+    return policy.rule
+
+
+def warnings_in(actions: Iterable[Action], policy: Policy) -> dict[str, list[Warned]]:
+    warnings: defaultdict[str, list[Warned]] = defaultdict(list)
+    for action in actions:
+        if action.rule != policy.name or action.status is not Status.DONE:
+            continue
+        for subject in action.subjects:
+            key, facts = subject.key or "", subject.evidence
+            if action.action == Step.FORGIVE:
+                warnings.pop(key, None)
+            elif action.action in _WARNINGS:
+                own = {name: facts[name] for name in ("sliding", "idle_since", "stop_at")}
+                warnings[key].append(Warned(step=Step(action.action), at=action.at, **own))
+    return warnings
+
+
+class Survey:
+    """The running jobs at one moment, read anew. Saved or stored input has its own moment."""
+
+    def __init__(self, site: Site, policy: Policy, now: float, pools: Sequence[str] = ()) -> None:
+        self.rule = rule_of(policy)
+        self._outer = site
+        self._replayed = site.offline or bool(site.stored)
+        self.now = site.now if self._replayed else now
+        self.site = self._fresh_site()
+        self.site.remarks = site.remarks
+        self._snapshots = self._read_snapshots()
+        runs, paused = [], {}
+        for snapshot in self._snapshots:
+            for run in snapshot.runs or ():
+                if run.phase is Phase.HOLDING and run.gpus != 0 and run.started_at:
+                    runs.append(run)
+                    paused[run.key] = _paused_seconds(run, snapshot)
+        self._runs = runs
+        exemptions = site.config.section("notices", NoticeSettings).exemptions
+        self.screened = screen(
+            self.rule,
+            runs,
+            renamed_pools=site.settings.partition_renamings,
+            only_pools=pools,
+            exemptions=in_force(exemptions, (policy.name, policy.kind), self.now),
+            paused=lambda run: paused[run.key],
+        )
+
+    def decide(self, warnings: dict[str, list[Warned]], only: Job | None = None) -> list[Decision]:
+        jobs, others = self.screened.jobs, self.screened.others
+        if only:
+            others = others + [job for job in jobs if job.key != only.key]
+            jobs = [job for job in jobs if job.key == only.key]
+        decisions = decide(self.rule, jobs, others, warnings, self._look, self.now)
+        return decisions + ([] if only else self.screened.set_aside)
+
+    def subject_of(self, decision: Decision) -> Subject:
+        """All that its notice says, and all that was read, so that the log stands on its own."""
+        job, run, seen = decision.job, decision.job.first, decision.seen
+        facts: dict[str, Any] = {"system": run.system, "kind": run.kind, "name": run.name}
+        pool = run.pools[0] if run.pools else None
+        facts["pool"] = self._outer.settings.partition_renamings.get(pool or "", pool)
+        facts["runs"] = {each.id: each.raw_id for each in job.runs}
+        facts["started_at"] = job.started_at
+        facts["hours"] = (self.now - job.started_at - job.paused_seconds) / SECONDS_PER_HOUR
+        facts["gpus"] = sum(each.gpus or 0 for each in job.runs)
+        facts |= {name: getattr(decision, name) for name in ("sliding", "idle_since", "stop_at")}
+        if seen and not seen.doubt:
+            idle = seen.idle_gpus
+            shown = idle or seen.gpus
+            hours = (self.now - decision.idle_since) / SECONDS_PER_HOUR
+            idle_hours = min(hours, facts["hours"]) * len(idle) / len(seen.gpus)
+            facts["idle_gpus"] = facts["gpus"] * len(idle) / len(seen.gpus)
+            facts["util_pct"] = sum(gpu.util_pct for gpu in shown) / len(shown)
+            facts["idle_gpu_hours"] = idle_hours * facts["gpus"]
+            facts["cost"] = self._cost(job, idle_hours)
+            facts["util_thres"] = self.rule.util_thres
+            facts["windows"] = [
+                {
+                    "start": iso_utc(window.start),
+                    "end": iso_utc(window.end),
+                    "gpus": [msgspec.to_builtins(gpu) for view in views for gpu in view.gpus],
+                }
+                for window, views in dict(seen.looks).items()
+            ]
+        facts["reason"] = decision.reason
+        return Subject(id=job.id, cluster=run.cluster, group=run.group, key=job.key, evidence=facts)
+
+    def _cost(self, job: Job, hours: float) -> float | None:
+        """Only at the site's own prices: nobody is told a guess."""
+        prices, cost = price_list(self._outer), 0.0
+        for run in job.runs:
+            for grant in run.grants:
+                pool = run.pools[0] if run.pools else None
+                price = prices.of(grant.model, at=self.now, cluster=run.cluster, pool=pool)
+                if price is None or price.indicative or grant.cards is None:
+                    return None
+                cost += price.per_hour * grant.cards * hours
+        return cost
+
+    def _fresh_site(self) -> Site:
+        outer = self._outer
+        if self._replayed:
+            return outer
+        chosen = () if "all" in outer.settings.cluster else outer.settings.cluster
+        named = tuple("all" if name == "*" else name for name in self.rule.cluster)
+        settings = replace(outer.settings, cluster=chosen or named or outer.settings.cluster)
+        site = Site(replace(outer.config, settings=settings), live=True)
+        site.now = self.now
+        return site
+
+    def _read_snapshots(self) -> list[Snapshot]:
+        snapshots = self.site.snapshots()
+        for snapshot in snapshots:
+            if snapshot.runs is None and not self._replayed:
+                message = f"The running jobs of {snapshot.cluster} could not be listed."
+                self._outer.remarks.problem(snapshot.system, message)
+        return snapshots
+
+    def _look(self, asked: Sequence[tuple[Run, Window]]) -> list[View]:
+        site = self._fresh_site()  # Its remarks are then of this reading alone.
+        telemetry = site.source(connect)
+        if telemetry is None:
+            return [View(doubt="there is no telemetry: set `prometheus`")] * len(asked)
+        stays = [stay for run, window in asked if (stay := stay_of(run, self.now, window))]
+        query = query_for([run for run, _ in asked], hosts=False)
+        surroundings = Surroundings(
+            lambda: [node for each in self._snapshots for node in each.nodes], lambda: self._runs
+        )
+        earlier = len(site.remarks.problems)
+        chunks = telemetry.history(replace(query, readings=READINGS), covering(stays))
+        views = sights_of(asked, chunks, self.now, surroundings)
+        problems = site.remarks.problems[earlier:]
+        # An old job's first hours may be beyond the server's retention, which is no fault.
+        for problem in problems if any(window.end == self.now for _, window in asked) else ():
+            self._outer.remarks.problem(problem.source, problem.message)
+        for note in site.remarks.notes:
+            self._outer.remarks.note(note)
+        # The part that is missing could be the one signal that shows work.
+        return (
+            [View(doubt="the telemetry could not be read in full")] * len(asked)
+            if problems
+            else views
+        )
+
+
+def _paused_seconds(run: Run, snapshot: Snapshot) -> float:
+    if run.elapsed_seconds is None or not snapshot.taken_at:
+        return 0
+    paused = snapshot.taken_at - (run.started_at or 0) - run.elapsed_seconds
+    return paused if paused > _CLOCK_NOISE_SECONDS else 0

@@ -1,0 +1,196 @@
+"""Running jobs whose GPUs sit idle: their owners are warned, and then they are stopped."""
+
+from fnmatch import fnmatchcase
+from typing import Annotated, ClassVar
+
+import polars as pl
+from msgspec import Meta, Struct
+
+from gputally.model.actions import MEANS_OF, Means
+from gputally.model.runs import Run
+from gputally.model.units import (
+    SECONDS_PER_HOUR,
+    SECONDS_PER_MINUTE,
+    Amount,
+    Hours,
+    Percent,
+    Seconds,
+)
+from gputally.rules import frame
+from gputally.rules.conditions import Condition, Quantity
+from gputally.rules.rule import Rule
+
+SAFE_ENTRY = """\
+# Warns the owners of jobs whose GPUs all sit idle. With --enforce it then stops those jobs.
+# Run it every few minutes, with `prometheus` set. See docs/enforcement.md.
+cancel-zero-gpu-jobs:
+  enabled: false
+  sliding_warning_minutes: 60
+  sliding_cancel_minutes: 120
+  all_gpus_idle: true      # One working GPU spares a job.
+  max_stops_per_pass: 5
+  # stop_namespaces: [ml]  # On Kubernetes nothing is stopped outside these.
+"""
+
+_Length = Annotated[float, Meta(gt=0, le=525_600, extra={"unit": "minutes"})]
+_Count = Annotated[int, Meta(ge=0)]
+_PURPOSE = Quantity(pl.col("purpose"), "its purpose is not known")
+
+
+def _is(description: str) -> Meta:
+    return Meta(description=description)
+
+
+class Schedule(Struct, frozen=True):
+    """After how much idle time each step is due."""
+
+    sliding: bool  # Or else the time counts from the job's start.
+    warn_seconds: float
+    stop_seconds: float
+    remind_seconds: float | None = None
+
+    @property
+    def grace_seconds(self) -> float:
+        return self.stop_seconds - self.warn_seconds
+
+
+class CancelZeroGpuJobs(Rule, frozen=True, kw_only=True):
+    """Running jobs whose GPUs sit idle. The owner is warned, and with --enforce the job is stopped.
+
+    [Enforcement](enforcement.md) explains the two windows and every safeguard.
+    """
+
+    TITLE: ClassVar = "Jobs with Idle GPUs"
+    SUBJECT: ClassVar = "Jobs with 0% GPU Utilization"
+    JUDGED_BY_ENGINE: ClassVar = False
+    MAIL_COLUMNS: ClassVar = ()
+    LOG_COLUMNS: ClassVar = ()
+
+    cancel_minutes: (
+        Annotated[_Length, _is("Fixed window: idle this long from its start.")] | None
+    ) = None
+    first_warning_minutes: Annotated[_Length, _is("Half of cancel_minutes if unset.")] | None = None
+    second_warning_minutes: Annotated[_Length, _is("A reminder.")] | None = None
+    unlimited: Annotated[bool, _is("False spares jobs whose limit is under cancel_minutes.")] = True
+    sliding_warning_minutes: Annotated[_Length, _is("Warn after this long idle.")] | None = None
+    sliding_cancel_minutes: Annotated[_Length, _is("Stop after this long idle.")] | None = None
+    sampling_period_minutes: Annotated[_Length, _is("How often the rule is run.")] = 15
+
+    util_thres: Annotated[Percent, _is("A GPU is idle at or below this mean.")] = 0
+    gpu_frac_threshold: Annotated[
+        float, Meta(ge=0, le=1), _is("A job offends if a smaller share of its GPUs works.")
+    ] = 1
+    all_gpus_idle: Annotated[bool, _is("A job offends only if none of its GPUs works.")] = False
+    max_interactive_hours: (
+        Annotated[Hours, _is("Spare interactive jobs up to this limit,")] | None
+    ) = None
+    max_interactive_gpus: Annotated[Amount, _is("and with up to this many GPUs.")] | None = None
+    include_serving: Annotated[bool, _is("Also judge Deployments and other services.")] = False
+
+    do_not_cancel: Annotated[bool, _is("Say what would be stopped, and stop nothing.")] = False
+    stop_namespaces: Annotated[tuple[str, ...], _is("Where workloads may be stopped.")] = ()
+    evict_namespaces: Annotated[tuple[str, ...], _is("Of those, where bare pods may be.")] = ()
+    max_stops_per_pass: Annotated[_Count, _is("The rest wait for the next pass.")] = 5
+    fleet_guard_jobs: Annotated[
+        _Count, _is("Do nothing while this many jobs, and 90% of all, read zero. 0 is off.")
+    ] = 4
+    min_coverage_pct: Annotated[
+        Percent, Meta(ge=50), _is("The share of a window that samples must cover.")
+    ] = 95
+    max_sample_age_seconds: Annotated[Seconds, _is("Two scrapes and 10 s if unset.")] | None = None
+
+    warnings_to_admin: Annotated[bool, _is("Copy warnings to admin_emails too.")] = False
+    email_file_first_warning: Annotated[str, _is("A template.")] | None = None
+    email_file_second_warning: Annotated[str, _is("A template.")] | None = None
+    email_file_cancel: Annotated[str, _is("A template.")] | None = None
+    email_file_sliding_warning: Annotated[str, _is("A template.")] | None = None
+    email_file_sliding_cancel: Annotated[str, _is("A template.")] | None = None
+    # They ration Job Defense Shield's queries, of which it makes one for each job.
+    jobid_cache_path: Annotated[str, _is("Has no effect.")] | None = None
+    warning_frac: Annotated[Amount, _is("Has no effect.")] | None = None
+    fraction_of_period: Annotated[Amount, _is("Has no effect.")] | None = None
+
+    def __post_init__(self) -> None:
+        Rule.__post_init__(self)
+        if self.second_warning_minutes and not self.first_warning_minutes:
+            raise ValueError("second_warning_minutes needs first_warning_minutes. Add it")
+        if not self.schedules():
+            raise ValueError(
+                "it has no window. Set cancel_minutes, or sliding_warning_minutes and "
+                "sliding_cancel_minutes"
+            )
+        for each in self.schedules():
+            if (
+                not each.warn_seconds
+                <= (each.remind_seconds or each.warn_seconds)
+                <= each.stop_seconds
+            ):
+                raise ValueError(
+                    "its warnings must come in order, and before it cancels. Mend them"
+                )
+
+    def schedules(self) -> list[Schedule]:
+        found = []
+        if stop := self.cancel_minutes:
+            warn, remind = self.first_warning_minutes or stop / 2, self.second_warning_minutes
+            found.append(
+                Schedule(False, _seconds(warn), _seconds(stop), remind and _seconds(remind))
+            )
+        if self.sliding_warning_minutes and self.sliding_cancel_minutes:
+            warn, stop = self.sliding_warning_minutes, self.sliding_cancel_minutes
+            found.append(Schedule(True, _seconds(warn), _seconds(stop)))
+        return found
+
+    def scope(self) -> list[Condition | None]:
+        return [each for each in Rule.scope(self) if each and each.name != "include_running_jobs"]
+
+    def conditions(self) -> list[Condition | None]:
+        """Which runs are looked at. What then follows is in `rules.stopping`."""
+        running = pl.col("state").str.to_uppercase() == "RUNNING"
+        return [
+            Quantity(pl.col("state"), "its state is not known").testing(
+                "is_running", "is", "running", running
+            ),
+            frame.GPUS.above("has_gpus", 0),
+            _PURPOSE.not_among("include_serving", () if self.include_serving else ["serving"]),
+            self._beyond_interactive_limits(),
+        ]
+
+    def is_broken_by(self, idle_gpus: int, gpus: int) -> bool:
+        enough = idle_gpus == gpus or not self.all_gpus_idle
+        return enough and (gpus - idle_gpus) / gpus < self.gpu_frac_threshold
+
+    def fixed_applies(self, run: Run) -> bool:
+        limit = run.limit_seconds
+        return self.unlimited or limit is None or limit >= _seconds(self.cancel_minutes or 0)
+
+    def spared_because(self, run: Run) -> str | None:
+        """Why a job that breaks the rule is warned and left running."""
+        means = MEANS_OF.get(run.kind)
+        if means is None:
+            return f"gputally cannot stop a {run.kind}"
+        if means is not Means.CANCEL and not _lists(self.stop_namespaces, run.group):
+            return "its namespace is not in stop_namespaces"
+        if means is Means.EVICT and not _lists(self.evict_namespaces, run.group):
+            return "it is a bare pod, and its namespace is not in evict_namespaces"
+        return "do_not_cancel is set" if self.do_not_cancel else None
+
+    def _beyond_interactive_limits(self) -> Condition | None:
+        hours, gpus = self.max_interactive_hours, self.max_interactive_gpus
+        if hours is None or gpus is None:
+            return None
+        short = (pl.col("limit_seconds") <= hours * SECONDS_PER_HOUR).fill_null(False)
+        within = (_PURPOSE.value == "interactive") & (pl.col("gpus") <= gpus) & short
+        limits = f"interactive within {hours:g} h and {gpus:g} GPUs"
+        return _PURPOSE.testing("max_interactive_hours", "is not", limits, ~within)
+
+
+def _seconds(minutes: float) -> float:
+    return minutes * SECONDS_PER_MINUTE
+
+
+def _lists(patterns: tuple[str, ...], namespace: str | None) -> bool:
+    return any(fnmatchcase(namespace or "", pattern) for pattern in patterns)
+
+
+RULE = CancelZeroGpuJobs
