@@ -1,0 +1,135 @@
+"""What advice needs to know of each run: one row of a frame, whatever the scheduler."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import polars as pl
+
+from gputally.analysis.figures import figures_of
+from gputally.model.readings import Reading
+from gputally.model.runs import Phase, Run
+from gputally.model.usage import GpuUse, Usage
+
+EMPTY_GIB = 1  # A process that only opened the device takes less.
+SHARED_CARD = "it shares its card, and its own use of it is not known"
+
+# Names that a tool gave, which say nothing of the work.
+_GENERIC_NAMES = frozenset("bash sh zsh sbatch srun salloc wrap interactive allocation".split())
+_FINISHED = ("COMPLETED", "Succeeded")
+_TEXT, _NUMBER, _FLAG = pl.String(), pl.Float64(), pl.Boolean()
+_OF_RUN = {
+    **dict.fromkeys(("system", "cluster", "owner", "group", "id", "workload", "kind"), _TEXT),
+    **dict.fromkeys(("family", "name", "container", "pool", "model", "sharing"), _TEXT),
+    **dict.fromkeys(("gpus", "cards", "nodes", "cpus", "host_mem_gib", "copies"), _NUMBER),
+    **dict.fromkeys(("queued_at", "started_at", "seconds", "limit_seconds"), _NUMBER),
+    **dict.fromkeys(("waiting", "finished", "out_of_memory"), _FLAG),
+}
+_OF_USAGE = {
+    **dict.fromkeys(("doubt", "reported_model"), _TEXT),
+    **dict.fromkeys(("coverage", "util_pct", "util_peak_pct", "power_watts"), _NUMBER),
+    **dict.fromkeys(("mem_util_pct", "mem_peak_gib", "mem_total_gib", "working"), _NUMBER),
+    **dict.fromkeys(("cpus_used", "host_mem_peak_gib"), _NUMBER),
+}
+SCHEMA = _OF_RUN | _OF_USAGE
+_NOT_MEASURED = (None,) * len(_OF_USAGE)
+
+
+def wants_gpus(run: Run) -> bool:
+    """It held GPUs of its own for a time, or waits for nothing else."""
+    if run.role == "init" or not (run.grants or run.gpus):
+        return False
+    return not run.held_back if run.phase is Phase.WAITING else bool(run.elapsed_seconds)
+
+
+def advice_table(runs: Sequence[Run], usages: Sequence[Usage | None]) -> pl.DataFrame:
+    rows = [
+        _of_run(run) + (_of_usage(run, usage) if usage else _NOT_MEASURED)
+        for run, usage in zip(runs, usages, strict=True)
+    ]
+    columns = zip(*rows, strict=True) if rows else [()] * len(SCHEMA)
+    return pl.DataFrame(
+        [
+            pl.Series(name, values, dtype=kind, strict=False)
+            for (name, kind), values in zip(SCHEMA.items(), columns, strict=True)
+        ]
+    )
+
+
+def family_of(run: Run) -> str:
+    """What makes runs the same workload. On Slurm that is the owner and the job's name."""
+    if run.container is not None:
+        return f"{run.workload}\n{run.container}"
+    name = run.name
+    if not name or name in _GENERIC_NAMES or name.startswith("sys/dashboard"):
+        return run.workload
+    return f"{run.owner}\n{name}"
+
+
+def _of_run(run: Run) -> tuple[Any, ...]:
+    grants = run.grants
+    mixed = len(grants) > 1 and len({(each.model, each.sharing) for each in grants}) > 1
+    return (
+        *(run.system, run.cluster, run.owner, run.group, run.id, run.workload, run.kind),
+        family_of(run),
+        run.name,
+        run.container,
+        run.pools[0] if run.pools else None,
+        "several kinds" if mixed else grants[0].model if grants else None,
+        grants[0].sharing.value if grants else "none",
+        run.gpus,
+        run.cards if grants else run.gpus,
+        len(run.nodes) or run.node_count or 1,
+        *(run.cpus, run.host_mem_gib, run.copies),
+        run.eligible_at or run.submitted_at,
+        *(run.started_at, run.elapsed_seconds, run.limit_seconds),
+        run.phase is Phase.WAITING,
+        run.state in _FINISHED,
+        run.out_of_memory,
+    )
+
+
+def _of_usage(run: Run, usage: Usage) -> tuple[Any, ...]:
+    figures, gpus = figures_of(run, usage), usage.gpus
+    doubt = None
+    if any(gpu.whole_card or gpu.mem_whole_card for gpu in gpus):
+        doubt = SHARED_CARD
+    elif not gpus or figures.util_devices < figures.devices:
+        doubt = usage.missing or "utilisation was not measured on each of its GPUs"
+    elif figures.mem_devices < figures.devices:
+        doubt = "memory was not measured on each of its GPUs"
+    working = [gpu for gpu in gpus if _works(gpu)]
+    # The busiest GPU sets the pace of the others.
+    pace = max(gpus, key=lambda gpu: gpu.util_pct or 0) if gpus and not doubt else None
+    finer = (pace and pace.finer) or {}
+    reported = next((f"{gpu.model} {gpu.profile or ''}" for gpu in gpus if gpu.model), None)
+    return (
+        doubt,
+        reported,
+        figures.coverage,
+        pace and pace.util_pct,
+        pace and pace.util_peak_pct,
+        finer.get(Reading.POWER_WATTS),
+        finer.get(Reading.MEM_BUSY_PCT, finer.get(Reading.DRAM_ACTIVE_PCT)),
+        None if doubt == SHARED_CARD else figures.mem_peak_gib,
+        figures.mem_total_gib,
+        max(Counter(gpu.node for gpu in working).values()) if len(working) > 1 else len(working),
+        *_of_hosts(run, usage, measured=figures.cpu_pct is not None),
+    )
+
+
+def _works(gpu: GpuUse) -> bool:
+    return gpu.util_pct != 0 or bool(gpu.util_peak_pct) or (gpu.mem_peak_gib or 0) >= EMPTY_GIB
+
+
+def _of_hosts(run: Run, usage: Usage, *, measured: bool) -> tuple[float | None, float | None]:
+    """Cores in use and peak memory, on the node that needs most."""
+    hosts = usage.hosts
+    if len(hosts) != max(1, len(run.nodes)):
+        return None, None
+    peaks = [host.mem_peak_gib for host in hosts if host.mem_peak_gib]
+    cpu_seconds = max(host.cpu_seconds or 0 for host in hosts) if measured else 0
+    return (
+        cpu_seconds / run.elapsed_seconds if cpu_seconds and run.elapsed_seconds else None,
+        max(peaks) if len(peaks) == len(hosts) else None,
+    )

@@ -1,0 +1,139 @@
+"""Advice in sentences, for the mail, `job` and the top of `rightsize ID`."""
+
+import textwrap
+from collections.abc import Callable, Sequence
+from functools import cache
+
+from gputally.analysis.advice.predictor import UNCHANGED, Slowdown
+from gputally.model.report import Column, Kind, Table
+from gputally.model.runs import Run
+from gputally.model.scheduler import RunQuery
+from gputally.model.units import counted, duration_text
+from gputally.reports.advisor import Advice, Advisor, advisor_of
+from gputally.reports.site import Site
+from gputally.reports.survey import Survey, wording
+
+_MOST_IN_A_MAIL = 3
+_MAIL_WIDTH = 80
+
+
+def slowdown_text(slowdown: Slowdown) -> str:
+    return f"{slowdown.likely:.2f} ({slowdown.low:.2f} to {slowdown.high:.2f})"
+
+
+def sentences(advice: Advice, currency: str) -> str:
+    need, choice = advice.need, advice.choice
+    if choice is None:
+        return f"No advice: {need.doubt}."
+    if choice.offer or choice.gpus is not None:
+        said = [f"Ask for {advice.target} in place of {advice.current}."]
+    else:
+        said = [f"Keep {advice.current}: {choice.why_kept}."]
+    if choice.gpus == 0:
+        said.append("No run used its GPU or put anything in it. If it should have, find out why.")
+    elif "fewer GPUs" in advice.actions:
+        said.append("The other GPUs did nothing in any run.")
+    if choice.offer:
+        said += _about_the_move(advice)
+    said += _about_the_saving(advice, currency)
+    if choice.cpus:
+        said.append(f"It used {need.cpus_used:.1f} cores on average, so {choice.cpus} would do.")
+    if choice.host_mem_gib:
+        said.append(
+            f"Its host memory peaked at {need.host_mem_peak_gib:.1f} GiB, so "
+            f"{choice.host_mem_gib} GiB would do."
+        )
+    return " ".join(said)
+
+
+def _about_the_move(advice: Advice) -> list[str]:
+    need, choice = advice.need, advice.choice
+    assert choice
+    assert choice.offer
+    slowdown = choice.slowdown
+    source = slowdown.basis if slowdown.is_measured else f"predicted from {slowdown.basis}"
+    said = [
+        f"It would take about {slowdown.likely:.2f} times as long (80% interval "
+        f"{slowdown.low:.2f} to {slowdown.high:.2f}; {source})."
+    ]
+    if slowdown.beyond_data:
+        said.append(f"That is an extrapolation: {'; '.join(slowdown.beyond_data)}.")
+    said.append(
+        f"Its GPU memory peaked at {need.mem_peak_gib:.1f} GiB, and it would have "
+        f"{choice.offer.mem_gib:.1f}."
+    )
+    if advice.wait_seconds is not None and advice.target_wait_seconds is not None:
+        said.append(
+            f"The usual wait there is {duration_text(advice.target_wait_seconds)}, against "
+            f"{duration_text(advice.wait_seconds)} now."
+        )
+    return said + ([choice.caveat] if choice.caveat else [])
+
+
+def _about_the_saving(advice: Advice, currency: str) -> list[str]:
+    hours, cost = round(advice.saved_gpu_hours, 1), round(advice.saved_cost or 0, 2)
+    amounts = [(hours, f"{abs(hours):,.1f} GPU-hours"), (cost, f"{abs(cost):,.2f} {currency}")]
+    saved = " and ".join(text for amount, text in amounts if amount > 0)
+    spent = " and ".join(text for amount, text in amounts if amount < 0)
+    parts = [*([f"saved {saved}"] if saved else []), *([f"taken {spent} more"] if spent else [])]
+    runs = counted(advice.need.runs, "recent run")
+    return [f"Over its {runs} that would have {', and '.join(parts)}."] if parts else []
+
+
+def label_of(advice: Advice) -> str:
+    need = advice.need
+    if need.container is not None:
+        return f"{need.id} ({need.container})"
+    return f'{need.id} ("{need.name}")' if need.name else need.id
+
+
+def advice_for_mail(site: Site, runs: Sequence[Run]) -> str:
+    """For one owner's flagged runs. The history is read once for all the mails of a pass."""
+    advisors = map(site.source(_advisors), dict.fromkeys(run.cluster for run in runs))
+    advices = (each for advisor in advisors for each in advisor.for_runs(runs))
+    ranked = sorted(advices, key=lambda each: -each.need.hours)
+    blocks = []
+    for advice in ranked[:_MOST_IN_A_MAIL]:
+        text = f"{label_of(advice)}: {sentences(advice, site.settings.currency)}"
+        blocks.append(textwrap.fill(" ".join(text.split()), _MAIL_WIDTH, break_on_hyphens=False))
+        blocks += [advice.change] if advice.change else []
+    for system in {each.need.system for each in ranked[:_MOST_IN_A_MAIL] if each.change}:
+        blocks.append(textwrap.fill(wording(system).HOW_TO_APPLY, _MAIL_WIDTH))
+    if len(ranked) > _MOST_IN_A_MAIL or not ranked:
+        blocks.append("For advice on any of the jobs, run: gputally rightsize ID")
+    return "\n\n".join(blocks)
+
+
+def _advisors(site: Site) -> Callable[[str | None], Advisor]:
+    @cache
+    def of_cluster(cluster: str | None) -> Advisor:
+        query = RunQuery(window=site.window, clusters=(cluster,) if cluster else ())
+        return Advisor(Survey(site, site.history(query, required=False), site.window))
+
+    return of_cluster
+
+
+def advice_for_job(site: Site, runs: Sequence[Run]) -> Table:
+    advisor = advisor_of(site, runs, with_waits=False)
+    rows = []
+    for advice in advisor.for_runs(runs):
+        advice.wait_seconds = advice.target_wait_seconds = None  # They would be one owner's.
+        need, slowdown = advice.need, advice.choice.slowdown if advice.choice else UNCHANGED
+        rows.append(
+            {
+                **{name: getattr(need, name) for name in ("id", "owner", "group", "container")},
+                "target": advice.target or None,
+                "slowdown": slowdown.likely if advice.choice else None,
+                "advice": sentences(advice, advisor.survey.prices.currency),
+                "change": advice.change,
+            }
+        )
+    hidden = [Column(name, shown=False) for name in ("id", "owner", "group", "target")]
+    columns = [
+        *hidden,
+        Column("slowdown", Kind.DECIMAL, shown=False),
+        Column("container", shown=len(rows) > 1, optional=True),
+        Column("advice", Kind.PROSE, ""),
+        Column("change", Kind.PROSE, "", optional=True),
+    ]
+    return Table(name="advice", title="Advice", columns=columns, rows=rows)

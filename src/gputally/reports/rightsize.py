@@ -1,0 +1,207 @@
+"""What is the cheapest thing on offer that would do, for one workload or for them all?"""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from gputally.analysis.advice.table import wants_gpus
+from gputally.model.amounts import total_of_known
+from gputally.model.errors import SourceError
+from gputally.model.report import Column, Kind, Report, Row, Table
+from gputally.model.runs import Phase
+from gputally.model.scheduler import RunQuery
+from gputally.model.units import counted
+from gputally.reports.advice_text import label_of, sentences, slowdown_text
+from gputally.reports.advisor import Advice, Advisor, advisor_of
+from gputally.reports.site import Site
+from gputally.reports.survey import Survey, wording
+
+ROWS_SHOWN = 20
+SLOWDOWN_COLUMNS = [
+    Column("slowdown_text", label="Slowdown (80% interval)"),
+    *(Column(f"slowdown{end}", Kind.DECIMAL, shown=False) for end in ("", "_low", "_high")),
+    Column("basis", shown=False),
+    Column("extrapolated", Kind.FLAG, shown=False),
+]
+_WHO = [Column(name, shown=False) for name in ("cluster", "group", "name", "container")]
+_HOURS = Column("gpu_hours", Kind.DECIMAL, "GPU-hours")
+
+
+def rightsize_fleet(site: Site, owners: Sequence[str] = (), groups: Sequence[str] = ()) -> Report:
+    survey = Survey(site, site.history(RunQuery(window=site.window)), site.window)
+    advisor = Advisor(survey)
+    needs = [
+        need
+        for need in survey.needs
+        if (not owners or need.owner in owners) and (not groups or need.group in groups)
+    ]
+    advices = [advisor.advise(need) for need in needs]
+    changed = sorted(
+        (each for each in advices if each.change),
+        key=lambda each: (-(each.saved_cost or 0), -each.saved_gpu_hours, -each.need.hours),
+    )
+    table = _advice_table(changed, survey, one=False)
+    if len(changed) > ROWS_SHOWN:
+        table.brief = table.rows[:ROWS_SHOWN]
+        table.brief_caption = f"--table advice lists all {len(changed):,}."
+    headline = "No workload held a GPU in this window. Widen it with --since."
+    if advices:
+        saving = [
+            each for each in changed if each.saved_gpu_hours > 0 or (each.saved_cost or 0) > 0
+        ]
+        headline = f"{len(changed):,} of {counted(len(advices), 'workload')} could change"
+        headline += f"; {_saving_text(saving, survey)}." if saving else "."
+    if changed:
+        site.remarks.note("`gputally rightsize ID` explains one, and gives the exact change.")
+    _note_limits(site, survey, changed)
+    left = [each for each in advices if not each.change]
+    tables = [table, *_left_tables(left, shown=True)]
+    return site.report("rightsize", "Right-sizing", tables, window=site.window, headline=headline)
+
+
+def rightsize_one(site: Site, run_id: str) -> Report:
+    runs = site.find(run_id)
+    if all(run.phase is Phase.WAITING for run in runs):
+        raise SourceError(f"{run_id} has not started, so there is nothing to go by yet.")
+    if not any(map(wants_gpus, runs)):
+        raise SourceError(f"{run_id} held no GPU, or its GPUs were not recorded.")
+    advisor = advisor_of(site, runs, with_waits=True)
+    survey, advices = advisor.survey, advisor.for_runs(runs)
+    for advice in advices:
+        if advice.need.container is None:  # The latest job of that name may be another.
+            advice.need.id = runs[-1].id if len({run.id for run in runs}) == 1 else runs[0].workload
+    said = [
+        (f"{label_of(each)}: " if len(advices) > 1 else "")
+        + sentences(each, survey.prices.currency)
+        for each in advices
+    ]
+    given = [each for each in advices if each.choice]
+    for system in {each.need.system for each in given if each.change}:
+        site.remarks.note(wording(system).HOW_TO_APPLY)
+    _note_limits(site, survey, [each for each in given if each.saved_cost], one=True)
+    left = [each for each in advices if not each.choice]
+    tables = [_advice_table(given, survey, one=True), *_left_tables(left, shown=False)]
+    title = f"Right-sizing {run_id}"
+    return site.report("rightsize", title, tables, window=survey.window, headline="\n".join(said))
+
+
+def _saving_text(advices: list[Advice], survey: Survey) -> str:
+    hours = sum(each.saved_gpu_hours for each in advices)
+    cost = total_of_known(each.saved_cost for each in advices)
+    parts = [f"{hours:,.0f} GPU-hours"] if hours > 0 else []
+    parts += [f"{cost:,.0f} {survey.prices.currency}"] if cost else []
+    return f"that would have saved {' and '.join(parts) or 'little'}"
+
+
+def _advice_table(advices: list[Advice], survey: Survey, *, one: bool) -> Table:
+    columns = [
+        Column("id", shown=not one),
+        Column("owner", shown=not one),
+        *_WHO,
+        Column("runs", Kind.COUNT, shown=one),
+        Column("gpu_hours", Kind.DECIMAL, shown=False),
+        Column("util_pct", Kind.PERCENT, "Util", shown=one),
+        Column("mem_peak_gib", Kind.GIB, shown=False),
+        Column("current", label="Now"),
+        Column("target"),
+        Column("action", Kind.PROSE, shown=not one),
+        *SLOWDOWN_COLUMNS,
+        Column("saved_gpu_hours", Kind.DECIMAL, "Saved GPU-hours"),
+        Column("saved_cost", Kind.DECIMAL, f"Saved {survey.prices.currency}"),
+        Column("wait_seconds", Kind.SECONDS, "Wait now", optional=True),
+        Column("target_wait_seconds", Kind.SECONDS, "Wait there", optional=True),
+        Column("caveat", shown=False),
+        Column("change", Kind.PROSE, shown=one, optional=True),
+    ]
+    return Table(name="advice", title="Advice", columns=columns, rows=list(map(_row, advices)))
+
+
+def _about(advice: Advice) -> Row:
+    need = advice.need
+    return {
+        "id": need.id,
+        "owner": need.owner,
+        "cluster": need.cluster,
+        "group": need.group,
+        "name": need.name,
+        "container": need.container,
+        "gpu_hours": None if need.cards is None else need.hours * need.cards,
+    }
+
+
+def _row(advice: Advice) -> Row:
+    need, choice = advice.need, advice.choice
+    assert choice
+    slowdown = choice.slowdown
+    marked = slowdown_text(slowdown) + ("†" if slowdown.beyond_data else "")
+    return _about(advice) | {
+        "runs": need.runs,
+        "util_pct": need.util_pct,
+        "mem_peak_gib": need.mem_peak_gib,
+        "current": advice.current,
+        "target": advice.target,
+        "action": ", ".join(advice.actions),
+        "slowdown_text": marked if choice.offer else "none",
+        "slowdown": slowdown.likely,
+        "slowdown_low": slowdown.low,
+        "slowdown_high": slowdown.high,
+        "basis": slowdown.basis,
+        "extrapolated": bool(slowdown.beyond_data),
+        "saved_gpu_hours": advice.saved_gpu_hours,
+        "saved_cost": advice.saved_cost,
+        "wait_seconds": advice.wait_seconds,
+        "target_wait_seconds": advice.target_wait_seconds,
+        "caveat": choice.caveat or choice.why_kept,
+        "change": advice.change,
+    }
+
+
+def _left_tables(advices: list[Advice], *, shown: bool) -> list[Table]:
+    rows = [
+        _about(each) | {"reason": each.choice.why_kept if each.choice else each.need.doubt}
+        for each in advices
+    ]
+    counts = Counter(row["reason"] for row in rows)
+    hours = defaultdict(list)
+    for row in rows:
+        hours[row["reason"]].append(row["gpu_hours"])
+    reason = Column("reason", Kind.PROSE)
+    return [
+        Table(
+            name="reasons",
+            title="Left as they are",
+            columns=[Column("workloads", Kind.COUNT), _HOURS, reason],
+            rows=[
+                {"workloads": count, "gpu_hours": total_of_known(hours[why]), "reason": why}
+                for why, count in counts.most_common()
+            ],
+            shown=shown,
+        ),
+        Table(
+            name="not_advised",
+            title="Left as they are",
+            columns=[Column("id"), Column("owner"), *_WHO, _HOURS, reason],
+            rows=rows,
+            shown=False,
+        ),
+    ]
+
+
+def _note_limits(site: Site, survey: Survey, advices: list[Advice], *, one: bool = False) -> None:
+    note = site.remarks.note
+    choices = [each.choice for each in advices if each.choice]
+    if not one and any(each.slowdown.beyond_data for each in choices):
+        note(
+            "A slowdown marked † is an extrapolation from the measurements, with a wider interval."
+        )
+    if not one and any(each.caveat for each in choices):
+        note("Some MIG instances level off at what may be a ceiling: see the JSON's `caveat`.")
+    if not one and any(each.saved_gpu_hours < 0 for each in advices):
+        note("A slower model takes more GPU-hours, of a cheaper kind; a larger card may cost more.")
+    if advices and survey.used_list_prices:
+        note("Costs rest on public clouds' list prices, and are indicative. Set your own `prices`.")
+    clusters = {(need.system, need.cluster) for need in survey.needs}
+    if unknown := sorted({name for each in clusters for name in survey.market(*each).unknown}):
+        note(
+            f"Nobody is sent to {', '.join(unknown)}, which the catalogue does not have. Say "
+            "which card that is under advice.cards in the config."
+        )

@@ -1,0 +1,228 @@
+import math
+
+import pytest
+
+from tests.advice_text import CPU_ONLY, PRICES, SLICED, WHOLE, job, node, sacct
+from tests.slurm_text import HOUR
+
+# At 10%: the load at 36%, 0.92 * 0.36 ** 2.545, is 0.19 of that utilisation.
+LOAD = 0.92 * 0.36**2.545 / 0.36 * 0.1
+ON_1G = 1 + LOAD * (math.sqrt(7 * 8) - 1)
+
+
+@pytest.fixture
+def advise(ask):
+    def call(*jobs, of="1", nodes=WHOLE + SLICED + CPU_ONLY, config=PRICES, output="json"):
+        saved = [sacct(*jobs), *([nodes] if nodes else [])]
+        return ask("rightsize", *([of] if of else []), saved=saved, config=config, output=output)
+
+    return call
+
+
+def only(outcome):
+    (row,) = outcome.rows("advice")
+    return row
+
+
+def test_a_small_job_is_sent_to_the_smallest_slice(advise):
+    row = only(advise(job(1)))
+    assert (row["id"], row["current"], row["target"]) == ("1", "a100", "a100_1g.10gb")
+    assert row["slowdown"] == pytest.approx(ON_1G)
+    assert row["slowdown_low"] <= row["slowdown"] < row["slowdown_high"]
+    assert row["extrapolated"]
+    assert row["saved_gpu_hours"] == pytest.approx(10 * (1 - ON_1G / 7))
+    assert row["saved_cost"] == pytest.approx(2 * row["saved_gpu_hours"])
+    lines = row["change"].splitlines()
+    assert lines[:2] == ["#SBATCH --partition=mig", "#SBATCH --gres=gpu:a100_1g.10gb:1"]
+    days, _, clock = lines[2].removeprefix("#SBATCH --time=").rpartition("-")
+    hours = 24 * int(days or 0) + int(clock[:2]) + int(clock[3:5]) / 60
+    assert 0 <= hours - 12 * row["slowdown_high"] < 0.25
+
+
+def test_the_lines_stand_alone_in_the_table(advise):
+    assert "\n#SBATCH --gres=gpu:a100_1g.10gb:1\n" in advise(job(1), output="table").stdout
+
+
+@pytest.mark.parametrize(
+    ("others", "target"),
+    [
+        ([job(2, mems=[8.3])], "a100_1g.10gb"),
+        ([job(2, mems=[8.5])], "a100_3g.40gb"),  # With 15% to spare it is over 9.625 GiB.
+        ([job(2, utils=[10, 10], mems=[4, 30])], "a100_3g.40gb"),
+        ([job(2, mems=[50])], "a100"),
+        ([job(2, mems=[50], name="other")], "a100_1g.10gb"),
+        ([job(2, mems=[50], user="bob")], "a100_1g.10gb"),
+    ],
+)
+def test_memory_must_fit_in_every_run_of_the_workload(advise, others, target):
+    assert only(advise(job(1), *others))["target"] == target
+
+
+@pytest.mark.parametrize("gib", [76, 60.5])
+def test_a_reserved_card_proves_nothing(advise, gib):
+    nodes = WHOLE + SLICED + node("h1", "gpu:h100_80gb_3g.40gb:2", "mig")
+    row = only(advise(job(1, utils=[5], mems=[gib]), nodes=nodes))
+    assert (row["target"], row["change"], row["saved_gpu_hours"]) == ("a100", None, 0)
+    assert "proves no need and no fit" in row["caveat"]
+
+
+@pytest.mark.parametrize(
+    ("jobs", "reason"),
+    [
+        ([job(1, without=["gpu_used_memory"])], "memory was not measured"),
+        ([job(1, utils=[10, None])], "utilisation was not measured"),
+        ([job(1, more={"AdminComment": ""})], "no stored summary"),
+        ([job(1), job(2, more={"AdminComment": "JS1:None"})], "less than 80%"),
+        ([job(1, hours=0.1)], "less than 10m"),
+    ],
+)
+def test_thin_evidence_gives_no_advice(advise, jobs, reason):
+    outcome = advise(*jobs)
+    assert outcome.rows("advice") == []
+    assert reason in outcome.rows("not_advised")[0]["reason"]
+
+
+def test_only_what_the_cluster_offers_is_advised(advise):
+    assert only(advise(job(1), nodes=WHOLE))["action"] == "no change"
+    drained = SLICED.replace("State=MIXED", "State=IDLE+DRAIN")
+    assert only(advise(job(1), nodes=WHOLE + drained))["action"] == "no change"
+    barred = PRICES + "advice: {excluded-pools: [mig]}"
+    assert only(advise(job(1), config=barred))["action"] == "no change"
+    row = only(advise(job(1), nodes=WHOLE + node("t1", "gpu:t4:4", "small")))
+    assert (row["target"], row["action"]) == ("t4", "smaller model")
+    assert row["saved_cost"] == pytest.approx(10 * (2 - 0.3 * row["slowdown"]))
+    assert row["saved_gpu_hours"] < 0
+
+
+def test_without_nodes_the_offers_are_what_ran(advise):
+    other = job(2, model="a100_1g.10gb", user="bob")
+    assert only(advise(job(1), other, nodes=None))["target"] == "a100_1g.10gb"
+
+
+def test_untyped_gpus_are_named_in_the_config(advise):
+    nodes = node("n1", "gpu:4", "gpu") + node("m1", "gpu:28", "mig")
+    untyped = job(1, more={"AllocTRES": "cpu=4,mem=128G,node=1,gres/gpu=1"})
+    assert "advice.cards" in only(advise(untyped, nodes=nodes))["caveat"]
+    cards = "advice: {cards: {gpu: A100 80GB, mig: A100 80GB 1g.10gb}}"
+    row = only(advise(untyped, nodes=nodes, config=cards))
+    assert row["slowdown"] == pytest.approx(ON_1G)
+    assert row["change"].startswith("#SBATCH --partition=mig\n#SBATCH --gres=gpu:1\n")
+
+
+def test_shards_are_asked_for_by_number(advise):
+    row = only(advise(job(1, mems=[12]), nodes=node("n1", "gpu:a100:2,shard:a100:16", "gpu")))
+    assert row["action"] == "fraction"
+    assert "--gres=shard:a100:2\n" in row["change"]
+
+
+def test_idle_gpus_cores_and_memory_are_given_back(advise):
+    wasteful = job(1, utils=[95, 0, 0, 0], mems=[50, 0, 0, 0.4], cpus=32, cpu_pct=5, host_gib=8)
+    row = only(advise(wasteful))
+    assert row["action"] == "fewer GPUs, fewer cores, less host memory"
+    assert (row["slowdown"], row["saved_gpu_hours"], row["saved_cost"]) == (1, 30, 60)
+    assert row["change"].split("\n") == [
+        "#SBATCH --gres=gpu:a100:1",
+        "#SBATCH --cpus-per-task=4",
+        "#SBATCH --mem=10G",
+    ]
+    killed = job(2, utils=[95], more={"State": "OUT_OF_MEMORY"}, host_gib=8)
+    assert "--mem" not in only(advise(wasteful, killed))["change"]
+
+
+def test_no_gpu_only_if_it_never_used_one(advise):
+    row = only(advise(job(1, utils=[0], mems=[0])))
+    assert (row["target"], row["saved_gpu_hours"]) == ("no GPU", 10)
+    assert row["change"] == "#SBATCH --partition=cpu\n#SBATCH --gres=none"
+    assert only(advise(job(1, utils=[0], mems=[0]), job(2)))["target"] != "no GPU"
+    assert only(advise(job(1, utils=[0], mems=[6])))["target"] != "no GPU"
+
+
+def test_several_working_gpus_are_never_sent_to_slices(advise):
+    assert only(advise(job(1, utils=[10, 10])))["action"] == "no change"
+
+
+def test_a_busy_job_is_told_of_a_larger_card(advise):
+    nodes = WHOLE + SLICED + node("h1", "gpu:h100:8", "gpu")
+    row = only(advise(job(1, utils=[98], mems=[50]), nodes=nodes))
+    assert (row["target"], row["action"]) == ("h100", "larger card")
+    assert row["slowdown"] < 0.8
+    assert row["saved_cost"] < 0
+
+
+def test_a_measured_ratio_replaces_the_prediction(advise):
+    whole = [job(1, hours=10), job(2, hours=10)]
+    sliced = [job(n, model="a100_1g.10gb", hours=h) for n, h in ((3, 16), (4, 18))]
+    row = only(advise(*whole, *sliced))
+    assert row["slowdown"] == pytest.approx(math.sqrt(16 * 18) / 10)
+    assert row["basis"].startswith("measured")
+    assert not row["extrapolated"]
+    too_slow = [job(n, model="a100_1g.10gb", hours=50) for n in (3, 4)]
+    assert only(advise(*whole, *too_slow))["target"] == "a100_3g.40gb"
+    unlike = [job(n, model="a100_1g.10gb", hours=h) for n, h in ((3, 2), (4, 60))]
+    assert only(advise(*whole, *unlike))["basis"] == "utilisation"
+
+
+def test_a_plateau_is_mentioned_before_a_smaller_profile(advise):
+    flat = job(1, model="a100_3g.40gb", utils=[33])
+    row = only(advise(flat))
+    assert row["target"] == "a100_1g.10gb"
+    assert "ceiling" in row["caveat"]
+
+
+def test_the_fleet_is_ranked_by_saving_with_waits(advise):
+    jobs = [job(n, name="big", utils=[95], mems=[50], waited=n * HOUR) for n in (1, 2, 3)]
+    jobs += [job(n, name="on", model="a100_1g.10gb", waited=60) for n in (4, 5, 6)]
+    jobs += [job(7, name="short", hours=2, waited=2 * HOUR), job(8, name="long", waited=2 * HOUR)]
+    outcome = advise(*jobs, of=None)
+    rows = outcome.rows("advice")
+    assert [row["id"] for row in rows] == ["8", "7"]
+    assert (rows[0]["wait_seconds"], rows[0]["target_wait_seconds"]) == (2 * HOUR, 60)
+    assert {row["name"] for row in outcome.rows("not_advised")} == {"big", "on"}
+
+
+def test_an_empty_window_says_so(ask):
+    outcome = ask("rightsize", "--until", "2020-01-01", saved=[sacct(job(1))], output="table")
+    assert "No workload held a GPU in this window" in outcome.stdout
+
+
+def described(ask, model="a100-40gb", util="70", mem="6", *more):
+    return ask("rightsize", "--model", model, "--util", util, "--mem-gib", mem, *more)
+
+
+def test_a_described_job_needs_no_cluster(ask):
+    outcome = described(ask, "NVIDIA A100-PCIE-40GB", "70", "6", "--power", "160")
+    rows = {row["target"].split()[-1]: row for row in reversed(outcome.rows("options"))}
+    assert {"1g.5gb", "1g.10gb", "2g.10gb", "3g.20gb", "4g.20gb", "7g.40gb", "T4"} <= set(rows)
+    assert rows["2g.10gb"]["slowdown"] == pytest.approx(1 + 0.451 * (math.sqrt(14) - 1))
+    assert (rows["1g.5gb"]["fits"], rows["2g.10gb"]["fits"]) == (False, True)
+    assert rows["1g.5gb"]["slowdown"] > rows["2g.10gb"]["slowdown"]
+    cheapest = min(row["cost_ratio"] or 9 for row in outcome.rows("options") if row["fits"])
+    assert rows["3g.20gb"]["cost_ratio"] == pytest.approx(rows["3g.20gb"]["slowdown"] * 3 / 7)
+    assert cheapest < 1
+    assert only(outcome)["slowdown"] <= 2
+
+
+def test_a_described_full_card_fits_nothing_smaller(ask):
+    outcome = described(ask, "h100", "5", "76")
+    assert outcome.rows("options")[0]["fits"] is None
+    assert only(outcome)["target"] == "H100 SXM"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["a1000"], "Did you mean 'a100'"),
+        (["t4 1g.5gb"], "no MIG profile"),
+        (["a100", "101"], "--util"),
+        (["a100", "nan"], "--util"),
+        (["a100", "50", "-1"], "--mem-gib"),
+        (["a100", "50", "90"], "--mem-gib"),
+        (["t4", "50", "4", "--power", "300"], "--power"),
+        (["t4", "50", "4", "--mem-util", "inf"], "--mem-util"),
+        (["t4", "50", "4", "7"], "not two of them"),
+    ],
+)
+def test_impossible_descriptions_are_refused(ask, arguments, message):
+    outcome = described(ask, *arguments)
+    assert outcome.status == 2
+    assert message in outcome.stderr
