@@ -6,7 +6,7 @@ cd "$(dirname "$0")/../.."
 
 packages=(
   slurm-wlm slurmdbd munge mariadb-server prometheus victoria-metrics postgresql
-  chromium fonts-dejavu-core slapd prometheus-alertmanager
+  chromium fonts-dejavu-core slapd ldap-utils prometheus-alertmanager
   iproute2 jq openssl util-linux gcc libc6-dev time
 )
 
