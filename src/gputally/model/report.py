@@ -16,6 +16,7 @@ class Kind(Enum):
 
     TEXT = auto()
     PROSE = auto()  # Text that is wrapped, not cut, on a narrow terminal.
+    CODE = auto()  # Lines to be pasted: shown under their row, never wrapped or cut.
     COUNT = auto()
     DECIMAL = auto()
     PERCENT = auto()

@@ -54,7 +54,11 @@ class Terminal:
         if not rows:
             said = caption or self._wrap(table.if_empty or "")
             return [title, *said] if said else []
-        columns = cells.shown_columns(table, rows)
+        shown = cells.shown_columns(table, rows)
+        columns = [column for column in shown if column.kind is not Kind.CODE]
+        pasted = [_code(shown, row) for row in rows]
+        if not columns:
+            return [title, *(line for lines in pasted for line in lines)][:-1] + caption
         # Under a few of the rows, the sum of them all would look wrong.
         total = table.total if table.brief is None else None
         listed = [*rows, total] if total else rows
@@ -76,6 +80,8 @@ class Terminal:
         for position, row in enumerate(zip(*by_column, strict=True)):
             stacks = list(map(_stack, columns, widths, row))
             lines += self._lines(columns, widths, stacks, "bold" if position == len(rows) else None)
+            lines += pasted[position] if position < len(rows) else []
+        lines = lines if lines[-1] else lines[:-1]
         lines += [self._bar_legend(column) for column in columns if column.kind is Kind.BAR]
         return lines + [self._paint(line, "dim") for line in caption]
 
@@ -151,6 +157,11 @@ class Terminal:
 
     def _paint(self, text: str, style: str | None) -> str:
         return f"\x1b[{_STYLES[style]}m{text}\x1b[0m" if self._colour and style and text else text
+
+
+def _code(columns: list[Column], row: Row) -> list[str]:
+    blocks = (row.get(column.name) for column in columns if column.kind is Kind.CODE)
+    return [printable(line) for block in blocks if block for line in [*block.split("\n"), ""]]
 
 
 def _stack(column: Column, width: int, text: str) -> list[str]:

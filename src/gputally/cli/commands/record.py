@@ -11,7 +11,7 @@ from gputally.reports.site import Site
 @click.command("record")
 @click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
 @click.option("--anonymize", is_flag=True, help="Replace the names of people, groups and jobs.")
-@reporting()
+@reporting(live=True)
 def command(site: Site, file: Path, anonymize: bool) -> Report:
     """Save the sources' replies, to read later with --from.
 
