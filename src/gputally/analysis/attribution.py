@@ -68,7 +68,7 @@ class Attribution:
     def _claims(self, stay: Stay, fleet: DeviceIndex) -> list[Claim]:
         found = {claim.device.key: claim for claim in self._by_label(stay, fleet)}
         wanted = devices_held(stay.run) or 0
-        for grant in stay.run.grants:
+        for grant in (each for each in stay.run.grants if each.uuids or each.indexes):
             offered = self._by_uuid(stay, grant, fleet) or self._by_index(stay, grant, fleet)
             keys = {claim.device.key for claim in offered}
             named = {

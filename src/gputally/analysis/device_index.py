@@ -35,6 +35,7 @@ class DeviceIndex:
         self.namings_of: defaultdict[str, list[Naming]] = defaultdict(list)
         self._namings_on: defaultdict[str, list[Naming]] = defaultdict(list)
         self._by_node: defaultdict[str | None, list[Device]] = defaultdict(list)
+        self._on: dict[tuple[str, str | None], list[Device]] = {}
         self._clusters = {(each.cluster or "").lower() for each in self.by_key.values()}
         partitioned = {each.card_key for each in self.by_key.values() if each.instance is not None}
         for key, device in self.by_key.items():
@@ -49,6 +50,11 @@ class DeviceIndex:
             self._namings_on[naming.device.key].append(naming)
 
     def on(self, node: str, run: Run) -> list[Device]:
+        if (node, run.cluster) not in self._on:
+            self._on[node, run.cluster] = self._find_on(node, run)
+        return self._on[node, run.cluster]
+
+    def _find_on(self, node: str, run: Run) -> list[Device]:
         """A cluster label tells clusters apart only where it uses the scheduler's names."""
         devices = self._by_node.get(node, [])
         if (run.cluster or "?").lower() in self._clusters:

@@ -145,13 +145,15 @@ def _enter(account: _Account, claim: Claim) -> _OnDevice:
 def _notice_company(
     claims: list[Claim], namings: list[Naming], accounts: dict[Stay, _Account]
 ) -> None:
+    if not (sharing := [each for each in claims if each.stay.shares]):
+        return
     named: defaultdict[str, list[Naming]] = defaultdict(list)
     claimed: defaultdict[str, list[Stay]] = defaultdict(list)
     for naming in namings:
         named[naming.device.key].append(naming)
     for claim in claims:
         claimed[claim.device.key].append(claim.stay)
-    for claim in (each for each in claims if each.stay.shares):
+    for claim in sharing:
         stay, key = claim.stay, claim.device.key
         times = [
             (each.start, each.last_at + 1)

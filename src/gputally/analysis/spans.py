@@ -1,9 +1,10 @@
 """Samples become spans: each stands until the next, and what is impossible is no reading."""
 
-from collections import defaultdict
+from bisect import bisect_right
+from collections.abc import Iterable
 
 import polars as pl
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from gputally.model.readings import Channel, Device, Reading
 from gputally.model.remarks import Remarks
@@ -57,15 +58,16 @@ class Sheet:
     """
 
     def __init__(self, samples: Samples, remarks: Remarks) -> None:
-        self.channels = _ordered({_as_rate(channel) for channel in samples.channels})
-        self.devices = sorted({*(c.device for c in self.channels), *samples.instances}, key=_key)
+        rates = [_as_rate(channel) for channel in samples.channels]
+        self.devices = sorted({*(c.device for c in rates), *samples.instances}, key=_key)
         self._stride = samples.window.seconds + 1e5
         self._origin = samples.window.start - 5e4
         self._numbers = {device: number for number, device in enumerate(self.devices)}
+        self.channels = _ordered(dict.fromkeys(rates), self._numbers)
         self.groups: dict[Group, pl.DataFrame] = {}
         timed = _timed(samples)
         places = {channel: place for place, channel in enumerate(self.channels)}
-        of_series = pl.Series([places[_as_rate(c)] for c in samples.channels], dtype=pl.UInt32)
+        of_series = pl.Series([places[each] for each in rates], dtype=pl.UInt32)
         offsets = pl.Series([self.offset(c.device) for c in self.channels], dtype=pl.Float64)
         # Whole series are put in order; single rows need to be only where series overlap.
         blocks = (
@@ -156,24 +158,29 @@ def _as_rate(channel: Channel) -> Channel:
     return channel
 
 
-def _ordered(channels: set[Channel]) -> list[Channel]:
-    return sorted(
-        channels,
-        key=lambda c: (
-            c.reading,
-            c.holder is not None,
-            c.device.key,
-            c.detail,
-            c.holder and repr(c.holder),
-        ),
-    )
+def _ordered(channels: Iterable[Channel], numbers: dict[Device, int]) -> list[Channel]:
+    groups = {reading: 2 * rank * len(numbers) for rank, reading in enumerate(sorted(Reading))}
+
+    def place(each: Channel) -> tuple[int, str, str]:
+        number = groups[each.reading] + numbers[each.device]
+        if each.holder is None:
+            return number, each.detail, ""
+        return number + len(numbers), each.detail, str(astuple(each.holder))
+
+    return sorted(channels, key=place)
 
 
 def _extents(channels: list[Channel]) -> dict[Group, tuple[int, int]]:
-    places: defaultdict[Group, list[int]] = defaultdict(list)
-    for place, channel in enumerate(channels):
-        places[channel.reading, channel.holder is not None].append(place)
-    return {group: (each[0], each[-1]) for group, each in places.items()}
+    extents, start = {}, 0
+    while start < len(channels):
+        group = _group(channels[start])
+        stop = bisect_right(channels, group, start, key=_group)
+        extents[group], start = (start, stop - 1), stop
+    return extents
+
+
+def _group(channel: Channel) -> Group:
+    return channel.reading, channel.holder is not None
 
 
 def _timed(samples: Samples) -> pl.DataFrame:

@@ -19,6 +19,7 @@ from gputally.sources.telemetry.wire import Batch, side_by_side
 
 SAMPLES_PER_CHUNK = 1_200_000  # What bounds memory, however long the window.
 _FIRST_CHUNK_SECONDS = 600
+_SHORTEST_LATER_SECONDS = 900  # Below this, a large fleet's time goes on its series and margins.
 _LONGEST_CHUNK_SECONDS = SECONDS_PER_DAY
 _LONGEST_GROWTH = 8
 _REQUESTS_AT_ONCE = 2
@@ -139,7 +140,7 @@ class Reader:
         rate = max(1, batch.frame.height) / (window.seconds + 2 * self._margin)
         fitting = SAMPLES_PER_CHUNK / rate - 2 * self._margin
         longest = min(_LONGEST_GROWTH * seconds, _LONGEST_CHUNK_SECONDS)
-        return max(_FIRST_CHUNK_SECONDS, min(fitting, longest)) // 60 * 60
+        return max(_SHORTEST_LATER_SECONDS, min(fitting, longest)) // 60 * 60
 
     def _problem(self, message: str) -> None:
         self._remarks.problem("prometheus", message)

@@ -55,7 +55,7 @@ class LabelReader:
         self._settings = settings
         self._node_labels = (*filter(None, [settings.labels.get("node")]), *NODE_LABELS)
         # Where Prometheus had to rename the workload's pod label, `pod` is the exporter's.
-        self._exporter_pods = {each.get("pod") for each in all_labels if each.get("exported_pod")}
+        self.exporter_pods = {each.get("pod") for each in all_labels if each.get("exported_pod")}
 
     def identify(self, labels: Mapping[str, str], exporter: Exporter) -> Identity | None:
         """None if the series is about nothing that we can name."""
@@ -126,7 +126,7 @@ class LabelReader:
     def _is_exporter(self, labels: Mapping[str, str]) -> bool:
         """Prometheus puts the exporter's own pod on every series that names no other."""
         pod = labels["pod"]
-        if pod in self._exporter_pods or _EXPORTER_POD.search(pod):
+        if pod in self.exporter_pods or _EXPORTER_POD.search(pod):
             return True
         if pod == first(labels, ("Hostname", "hostname")):
             return True
@@ -207,6 +207,7 @@ class Directory:
     def __init__(self, identities: Iterable[Identity]) -> None:
         """The identities come oldest first, so that the latest word on a device stands."""
         known = list(dict.fromkeys((each.device, each.node_rank) for each in identities))
+        self.seen = {device for device, _ in known}
         self._uuids = {_place(d): d.uuid for d, _ in known if d.uuid and d.index is not None}
         self._cards: dict[str, Device] = {}
         self._instances: dict[str, Device] = {}
@@ -238,6 +239,9 @@ class Directory:
 
     def _add(self, device: Device, rank: int) -> None:
         key = device.card_key
+        if key not in self._cards and device.instance is None:  # Most often, all that is said.
+            self._cards[key], self._ranks[key] = device, rank
+            return
         card = self._cards.get(key) or Device(uuid=device.uuid, hardware=device.hardware)
         news = {fact: getattr(device, fact) for fact in self._CARD_FACTS}
         if rank <= self._ranks.setdefault(key, rank):

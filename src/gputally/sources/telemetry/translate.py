@@ -6,7 +6,7 @@ from collections.abc import Collection
 import polars as pl
 from msgspec import Struct
 
-from gputally.model.readings import ACTIVITY, PER_INSTANCE, Channel, Holder, Reading
+from gputally.model.readings import ACTIVITY, PER_INSTANCE, Channel, Device, Holder, Reading
 from gputally.model.remarks import Remarks
 from gputally.model.telemetry import Samples
 from gputally.model.window import Window
@@ -25,6 +25,15 @@ _PER_POD = (Reading.UTIL_PCT, Reading.MEM_USED_GIB)
 _series, _time, _value = pl.col("series"), pl.col("time"), pl.col("value")
 
 
+class _Route(Struct, gc=False):
+    """Where a series' samples go."""
+
+    given: tuple[tuple[Device, Device], bool]  # Its device and card, and whether it is per pod.
+    channel: Channel | None = None
+    held: Channel | None = None
+    holding: object = None  # Series that share it say the same of who holds a device.
+
+
 class _Series(Struct, gc=False):
     place: int
     labels: dict[str, str]
@@ -33,11 +42,8 @@ class _Series(Struct, gc=False):
     identity: Identity
     count: int
     last_at: float
-
-    @property
-    def target(self) -> tuple[str, str | None, str | None]:
-        """One metric of one exporter."""
-        return self.labels["__name__"], self.labels.get("instance"), self.identity.device.node
+    target: tuple[str, str | None, str | None]  # One metric of one exporter.
+    route: _Route | None = None
 
 
 class Translator:
@@ -46,6 +52,10 @@ class Translator:
         self._tables = tables
         self._remarks = remarks
         self._rescaled: set[tuple[str, str | None, str | None]] = set()
+        # The last batch's series, by the id of the labels that each holds. On a large fleet,
+        # working out what a series is costs more than its samples do, and few of them change.
+        self._last: dict[int, _Series] = {}
+        self._exporter_pods: set[str | None] = set()
 
     def translate(self, batch: Batch, window: Window, readings: Collection[Reading]) -> Samples:
         frame = _without_blanks(batch.frame)
@@ -55,28 +65,19 @@ class Translator:
         self._notice_mistaken_units(found, frame)
         per_pod = _per_pod_series(found, frame)
         out = _Output(len(batch.labels))
-        holdings: dict[tuple[Channel, str | None, str | None], _Series] = {}
-        devices = {each.identity.device for each in found}
-        resolved = {each: (directory.device(each), directory.card(each)) for each in devices}
+        holdings: dict[object, _Series] = {}
+        resolved = {each: (directory.device(each), directory.card(each)) for each in directory.seen}
         for each in found:
-            device, card = resolved[each.identity.device]
-            own = each.metric.own or each.identity.own or each.place in per_pod
-            holder = each.identity.holder if own or each.exporter.names_holders else None
-            reading, detail = _reading(each)
-            if each.metric.names_job:
-                out.job_gauges[each.place] = Channel(device, Reading.HELD)
-            elif reading and own and holder:
-                out.add(each.place, Channel(device, reading, holder, detail), self._unit(each))
-            elif reading and not own and not _is_filler(each, reading):
-                on_card = reading not in PER_INSTANCE or _is_card_wide(each, reading)
-                channel = Channel(card if on_card else device, reading, None, detail)
-                out.add(each.place, channel, self._unit(each))
-            if holder and holder.id and not each.exporter.about_hosts:
-                named = Channel(device, Reading.HELD, _without_process(holder))
-                key = named, each.labels.get("instance"), each.labels.get("job")
-                if key not in holdings or each.count > holdings[key].count:
-                    holdings[key] = each
-        held = [(each.place, key[0]) for key, each in holdings.items()]
+            given = resolved[each.identity.device], each.place in per_pod
+            if (route := each.route) is None or route.given != given:
+                route = each.route = _route(each, given)
+            if route.channel and each.metric.names_job:
+                out.job_gauges[each.place] = route.channel
+            elif route.channel:
+                out.add(each.place, route.channel, self._unit(each))
+            if route.held and each.count > holdings.setdefault(route.holding, each).count:
+                holdings[route.holding] = each
+        held = [(e.place, e.route.held) for e in holdings.values() if e.route and e.route.held]
         samples = out.samples(frame, window, held if Reading.HELD in readings else [])
         samples.instances = {
             resolved[each.identity.device][0]: each.last_at
@@ -93,23 +94,32 @@ class Translator:
         """Those that we understand, in the order of their last samples."""
         reader = LabelReader(self._settings, batch.labels)
         extents = batch.frame.group_by("series").agg(pl.len(), _time.max()).sort("time", "series")
+        if reader.exporter_pods != self._exporter_pods:
+            self._exporter_pods, self._last = reader.exporter_pods, {}
+        last, self._last = self._last, {}
         identities: dict[tuple[object, ...], Identity | None] = {}
         found, nameless = [], {}
         for place, count, last_at in extents.iter_rows():
             labels = batch.labels[place]
-            name = labels.get("__name__", "")
-            if name not in self._tables.by_name:
-                continue
-            exporter, metric = self._tables.by_name[name]
-            unnamed = labels | {"__name__": ""}
-            key = exporter, *unnamed, *unnamed.values()
-            if (identity := identities.get(key)) is None:
-                identity = identities[key] = reader.identify(labels, exporter)
-            if identity:
-                found.append(_Series(place, labels, exporter, metric, identity, count, last_at))
-            else:
-                nameless[exporter] = name
-        self._explain(nameless, {each.exporter for each in found})
+            if series := last.pop(id(labels), None):
+                series.place, series.count, series.last_at = place, count, last_at
+            elif (name := labels.get("__name__", "")) in self._tables.by_name:
+                exporter, metric = self._tables.by_name[name]
+                subject = exporter, *(labels | {"__name__": ""}).items()
+                if subject not in identities:
+                    identities[subject] = reader.identify(labels, exporter)
+                if identity := identities[subject]:
+                    target = name, labels.get("instance"), identity.device.node
+                    series = _Series(
+                        place, labels, exporter, metric, identity, count, last_at, target
+                    )
+                else:
+                    nameless[exporter] = name
+            if series:
+                found.append(series)
+                self._last[id(labels)] = series
+        if nameless:
+            self._explain(nameless, {each.exporter for each in found})
         # cAdvisor repeats some containers without their image.
         imaged = {each.identity.holder for each in found if each.labels.get("image")}
         return [
@@ -155,8 +165,11 @@ class Translator:
         )
         shown: defaultdict[tuple[str, str | None, str | None], set[str]] = defaultdict(set)
         for place, has_fraction, has_whole in signs.iter_rows():
-            shown[suspects[place].target] |= {"ratio"} if has_fraction else set()
-            shown[suspects[place].target] |= {"percent"} if has_whole else set()
+            units = shown[suspects[place].target]
+            if has_fraction:
+                units.add("ratio")
+            if has_whole:
+                units.add("percent")
         for target, units in shown.items():
             name = target[0]
             metric = self._tables.by_name[name][1]
@@ -214,6 +227,25 @@ class _Output:
             device = self.job_gauges[place].device
             self._channels.append(Channel(device, Reading.HELD, Holder(job=str(int(job)))))
         return rows.select(pl.col("stretch").alias("series"), _time, value=1.0)
+
+
+def _route(series: _Series, given: tuple[tuple[Device, Device], bool]) -> _Route:
+    (device, card), per_pod = given
+    own = series.metric.own or series.identity.own or per_pod
+    holder = series.identity.holder if own or series.exporter.names_holders else None
+    reading, detail = _reading(series)
+    route = _Route(given)
+    if series.metric.names_job:
+        route.channel = Channel(device, Reading.HELD)
+    elif reading and own and holder:
+        route.channel = Channel(device, reading, holder, detail)
+    elif reading and not own and not _is_filler(series, reading):
+        on_card = reading not in PER_INSTANCE or _is_card_wide(series, reading)
+        route.channel = Channel(card if on_card else device, reading, None, detail)
+    if holder and holder.id and not series.exporter.about_hosts:
+        route.held = Channel(device, Reading.HELD, _without_process(holder))
+        route.holding = route.held, series.labels.get("instance"), series.labels.get("job")
+    return route
 
 
 def _by_series(values: list[float] | list[int | None], dtype: pl.DataType) -> pl.Expr:

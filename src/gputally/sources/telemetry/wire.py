@@ -2,8 +2,10 @@
 
 import math
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Generic, TypeVar
+from weakref import WeakValueDictionary
 
 import msgspec
 import polars as pl
@@ -82,8 +84,29 @@ def end_to_end(batches: Sequence[Batch]) -> Batch:
     return Batch([dict(labels) for labels in places], frame, whole.doubts)
 
 
+class _Labels(dict[str, str]):
+    """One object for a series, for as long as anything holds it. It must never be changed."""
+
+    __slots__ = ("__weakref__",)
+
+
+_labels_in_use: WeakValueDictionary[bytes, _Labels] = WeakValueDictionary()
+_decode_labels = msgspec.json.Decoder(dict[str, str]).decode
+
+
+def _labels_of(metric: Raw) -> dict[str, str]:
+    text = bytes(metric)
+    if (labels := _labels_in_use.get(text)) is None:
+        # Most words are in many series.
+        decoded = _decode_labels(text)
+        labels = _labels_in_use[text] = _Labels(
+            zip(decoded, map(sys.intern, decoded.values()), strict=True)
+        )
+    return labels
+
+
 class _Result(Struct, gc=False):
-    metric: dict[str, str] = {}
+    metric: Raw = Raw(b"{}")
     values: Raw = Raw(b"")
     value: Raw = Raw(b"")
 
@@ -129,10 +152,11 @@ def parse_reply(body: bytes, origin: str) -> Batch:
         results = [_Result(value=Raw(msgspec.json.encode(data.result)))]
     try:
         frame = _read_pairs([each.values or each.value for each in results])
-    except pl.exceptions.PolarsError as error:
+        labels = [_labels_of(each.metric) for each in results]
+    except (pl.exceptions.PolarsError, ValueError) as error:
         reason = str(error).splitlines()[0]
         raise SourceError(f"{origin} gave no readable series ({reason}). Check the URL.") from None
-    return Batch([each.metric for each in results], frame, doubts)
+    return Batch(labels, frame, doubts)
 
 
 def _read_pairs(arrays: list[Raw]) -> pl.DataFrame:
