@@ -21,7 +21,7 @@ def shield(ask, smtp):
 
 
 def test_the_report(shield, smtp):
-    assert shield("--gpu-model").stdout.split("\n")[3:11] == [
+    assert shield("--gpu-model").stdout.split("\n")[4:12] == [
         "           GPU Model Too Powerful           ",
         "--------------------------------------------",
         "  User  GPU-Hours  Jobs     JobID     Emails",

@@ -1,10 +1,14 @@
-"""What a notice says."""
+"""What a notice says, and what is logged of it."""
 
+import re
 import shlex
+import textwrap
+from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
 
-from gputally.actions.addresses import greeting
+from gputally.actions.violation_log import ViolationLog, partitions_key
+from gputally.analysis.purpose import Purpose
 from gputally.config.load import Config
 from gputally.config.settings import Settings
 from gputally.model.encoding import decode_text
@@ -13,18 +17,40 @@ from gputally.model.units import whole_if_exact
 from gputally.render.mail import Letter, centred_table, fill
 from gputally.reports.alerts import Offender
 from gputally.reports.entries import Policy
+from gputally.reports.site import Site
+from gputally.rules import OPERATORS
+from gputally.rules.rule import SERVING_CHANGE, Finding, Rule, Subject
 
-_INDENT = "   "
+_WIDTH = 78
+
+
+def default_template(kind: str, rule: Rule) -> str:
+    """A rule's own file, or else its words in the frame that all share."""
+    own = files("gputally.rules.policies").joinpath(_file_name(kind))
+    if own.is_file():
+        return own.read_text()
+    of_runs = rule.JUDGES is Subject.RUNS
+    saw = f"In the past <DAYS> days, {rule.SAW}" if of_runs else rule.SAW
+    paragraphs = [
+        "<GREETING>",
+        *saw.split("\n\n"),
+        "<TABLE>",
+        "The cost: <COST>.",
+        rule.CHANGE,
+        *(["<SERVING-ADVICE>", "For one job's figures:", "<JOB-COMMAND>"] if of_runs else []),
+        "If this does not fit your work, or you would like help, please reply.",
+    ]
+    return "\n\n".join(map(_wrapped, paragraphs)) + "\n"
 
 
 def read_template(config: Config, policy: Policy) -> str:
     """From email-files-path; without that, from beside the config, or else our own."""
-    own = policy.kind.replace("-", "_") + ".txt"
+    own = _file_name(policy.kind)
     name, folder = policy.rule.email_file, config.settings.email_files_path
     beside = config.path.parent if config.path else Path()
     file = Path(folder or beside).expanduser() / (name or own)
     if not name or (name == own and not folder and not file.exists()):
-        return files("gputally.rules.policies").joinpath(own).read_text()
+        return default_template(policy.kind, policy.rule)
     try:
         return decode_text(file.read_bytes()).replace("\r\n", "\n")
     except OSError as error:
@@ -35,37 +61,98 @@ def read_template(config: Config, policy: Policy) -> str:
 
 
 def compose(
-    settings: Settings, policy: Policy, offender: Offender, template: str, days: float
+    site: Site,
+    policy: Policy,
+    offender: Offender,
+    template: str,
+    days: float,
+    *,
+    greeting: str | None = None,
 ) -> Letter:
-    rule, findings, run = policy.rule, offender.findings, offender.first_run
-    columns = rule.MAIL_COLUMNS
-    rows = [
-        [text + each.unit if (text := each.text(finding)) else "--" for each in columns]
-        for finding in findings
-    ]
-    table = centred_table(
-        [each.heading for each in columns], rows, [each.numeric for each in columns]
-    )
+    rule, findings = policy.rule, offender.findings
+    shown, indent = rule.mailed_findings(findings), " " * rule.MAIL_INDENT
+    job, cluster = shown[0]["id"], shown[0]["cluster"]
+    command = ["gputally", "job", job, *(["--cluster", cluster] if cluster else [])]
+    serves = rule.ABOUT_IDLE_GPUS and any(each["purpose"] == Purpose.SERVING for each in findings)
 
-    def seen(name: str) -> list[str]:
-        return sorted({finding[name] for finding in findings if finding[name]})
+    def seen(name: str) -> str:
+        return ",".join(sorted({finding[name] for finding in findings if finding[name]}))
 
-    listed = rule.partitions if "*" not in rule.partitions else ()
-    command = ["gputally", "job", run.id, *(["--cluster", run.cluster] if run.cluster else [])]
+    table = _table(rule, [offender.totals] if "mail" in rule.PER_OWNER else shown)
     values: dict[str, object] = {
-        "GREETING": greeting(settings, offender.owner),
-        "CLUSTER": ",".join(seen("cluster")) or "the cluster",
-        "PARTITIONS": ",".join(listed or seen("pool")),
+        "GREETING": "Hello,"
+        if offender.owner == OPERATORS
+        else greeting or f"Hello {offender.owner},",
+        "CLUSTER": seen("cluster") or "the cluster",
+        "PARTITIONS": seen("pool"),
         "DAYS": round(days, 1),
         "NUM-JOBS": len(findings),
-        "TABLE": "\n".join(_INDENT + line for line in table),
-        "JOBSTATS": f"{_INDENT}$ jobstats {run.id}",
-        "JOB-COMMAND": f"{_INDENT}$ {shlex.join(command)}",
+        "TABLE": "\n".join(indent + line for line in table),
+        "COST": offender.seen,
+        "JOBSTATS": f"{indent}$ jobstats {job}",
+        "JOB-COMMAND": f"{indent}$ {shlex.join(command)}",
+        "SERVING-ADVICE": _wrapped(SERVING_CHANGE) if serves else "",
         **rule.placeholders(),
+        **rule.found_placeholders(offender.totals, findings, days),
     }
+    if "<ADVICE>" in template:
+        from gputally.reports.advice_text import advice_for_mail
+
+        values["ADVICE"] = advice_for_mail(site, list(offender.runs))
+    if not serves:
+        template = re.sub(r"^<SERVING-ADVICE>\n\n", "", template, flags=re.M)
     texts = {
         name: str(whole_if_exact(value) if isinstance(value, float) else value)
         for name, value in values.items()
         if value is not None
     }
     return fill(rule.email_subject or rule.SUBJECT, template, texts)
+
+
+def log_rows(policy: Policy, offender: Offender) -> list[dict[str, str]]:
+    """A row for each run. One for the owner is repeated for each cluster, which keys the gap."""
+    rule, rows = policy.rule, offender.findings
+    if "log" in rule.PER_OWNER:
+        clusters = dict.fromkeys(finding["cluster"] for finding in rows)
+        rows = [{**offender.totals, "cluster": cluster} for cluster in clusters]
+    return [
+        {
+            "User": offender.owner,
+            "Cluster": row["cluster"] or "",
+            "Alert-Partitions": partitions_key(rule.partitions),
+            **{column.heading: column.text(row) for column in rule.LOG_COLUMNS},
+        }
+        for row in rows
+    ]
+
+
+def told_at(settings: Settings, policy: Policy, offender: Offender) -> list[float]:
+    """When the owner was mailed, oldest first.
+
+    Entries with the same cluster and partitions share that, whatever they are called. For a rule
+    about faults it is the last mail of the least recently told, and nothing if one is new.
+    """
+    rule, log = policy.rule, ViolationLog(settings, policy.kind)
+    clusters = {finding["cluster"] or "" for finding in offender.findings}
+    whose = (offender.owner, clusters, partitions_key(rule.partitions))
+    if not (news := rule.NEWS_COLUMN):
+        return log.sent_at(*whose)
+    each = [log.sent_at(*whose, about={news: row[news]}) for row in log_rows(policy, offender)]
+    return min(each, key=lambda times: times[-1:])
+
+
+def _table(rule: Rule, rows: Sequence[Finding]) -> list[str]:
+    columns = rule.mail_columns()
+    return centred_table(
+        [each.heading for each in columns],
+        [[each.cell(row) for each in columns] for row in rows],
+        [each.numeric for each in columns],
+    )
+
+
+def _file_name(kind: str) -> str:
+    return kind.replace("-", "_") + ".txt"
+
+
+def _wrapped(text: str) -> str:
+    return textwrap.fill(text, _WIDTH, break_on_hyphens=False, break_long_words=False)

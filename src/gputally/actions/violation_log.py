@@ -3,7 +3,6 @@
 import csv
 import fcntl
 import io
-import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
@@ -14,10 +13,12 @@ from gputally.config.settings import Settings
 from gputally.model.encoding import decode_text
 from gputally.model.errors import SourceError
 from gputally.model.window import local_time
+from gputally.reports.audit import logs_folder
 from gputally.sources.files import write_whole
 
 ALL_PARTITIONS = "ALL-PARTITIONS"
 _KEY_COLUMNS = ("Cluster", "Alert-Partitions", "Email-Sent")
+_FOLDERS = {f"excessive-time-{each}": f"excessive_time_limits_{each}" for each in ("gpu", "cpu")}
 _TIME_FORMATS = [
     day + clock
     for day in ("%m/%d/%Y", "%m/%d/%y", "%m-%d-%Y", "%Y/%m/%d", "%b %d %Y", "%b %d, %Y")
@@ -35,20 +36,24 @@ def partitions_key(partitions: Collection[str]) -> str:
 
 class ViolationLog:
     def __init__(self, settings: Settings, rule_name: str) -> None:
-        state = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
-        root = Path(settings.violation_logs_path or f"{state}/gputally/violations").expanduser()
-        self.folder = root / rule_name.replace("-", "_")
+        root = logs_folder(settings)
+        self.folder = root / _FOLDERS.get(rule_name, rule_name.replace("-", "_"))
 
     def owners(self) -> list[str]:
         return sorted(unquote(file.stem) for file in self.folder.glob("*.csv"))
 
     def sent_at(
-        self, owner: str, clusters: Collection[str] | None = None, partitions: str | None = None
+        self,
+        owner: str,
+        clusters: Collection[str] | None = None,
+        partitions: str | None = None,
+        about: Mapping[str, str] | None = None,
     ) -> list[float]:
         """Each mail's time, oldest first. Raises SourceError rather than miss one."""
         times = set()
         for number, row in enumerate(self._read(owner)[1], 2):
             wanted = clusters is None or row["Cluster"] in clusters
+            wanted &= all(row.get(key) == _inert(text) for key, text in (about or {}).items())
             if wanted and partitions in (None, row["Alert-Partitions"]) and row["Email-Sent"]:
                 times.add(_parse_time(row["Email-Sent"], f"{self._file(owner)} line {number}"))
         return sorted(times)

@@ -4,24 +4,33 @@ import argparse
 from collections.abc import Callable, Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from gputally.actions.violation_log import ViolationLog
 from gputally.compat.shield_names import ALERTS, REPORTS
-from gputally.config.load import Config
+from gputally.config.decode import canonical
+from gputally.config.load import Config, Entry
 from gputally.model.errors import UsageError
 from gputally.model.progress import Progress
 from gputally.model.remarks import Problem
 from gputally.model.units import SECONDS_PER_DAY
-from gputally.reports.entries import chosen_entries, policy_of, start_history
+from gputally.reports.entries import chosen_entries, enabled, policy_of, start_history
 from gputally.reports.site import Site
 from gputally.rules import RULE_NAMES
 
+if TYPE_CHECKING:
+    from gputally.actions.post import Mode
+
 CHECK_DAYS = 60
-_NOT_OFFERED = [
-    name for name in (*ALERTS, *REPORTS, "report", "dump-files") if name not in RULE_NAMES
-]
-_OUR_OPTIONS = ("scheduler", "kubeconfig", "prometheus", "fields", "timeout")
+_CANCEL = "cancel-zero-gpu-jobs"
+_IN_ORDER = tuple(dict.fromkeys((*ALERTS, *RULE_NAMES)))
+_ITS_OPTIONS = (
+    "days starttime endtime clusters partition strict-start config-file email no-emails-to-users "
+    "no-emails-to-admins report check dump-files help".split()
+)
+_OUR_OPTIONS = ("scheduler", "kubeconfig", "prometheus", "store", "fields", "timeout")
+
+ReadConfig = Callable[[str | None, dict[str, Any]], Config]
 
 
 class _Parser(argparse.ArgumentParser):
@@ -33,11 +42,12 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser() -> _Parser:
     parser = _Parser(prog="gputally shield", description="Job Defense Shield's flags and layouts.")
+    for kind, names in (("alerts", _IN_ORDER), ("reports", REPORTS)):
+        group = parser.add_argument_group(kind)
+        parser.set_defaults(**{kind: []})
+        for name in names:
+            group.add_argument(f"--{name}", dest=kind, action="append_const", const=name)
     add = parser.add_argument
-    for name in (name for name in ALERTS if name in RULE_NAMES):
-        add(f"--{name}", dest="rules", action="append_const", const=name, help="run this alert")
-    for name in _NOT_OFFERED:
-        add(f"--{name}", dest="refused", action="append_const", const=name, help=argparse.SUPPRESS)
     add("-d", "--days", metavar="N", help="the window, and the least gap between two mails (7)")
     add("-S", "--starttime", metavar="TIME", help="the window's start, as YYYY-MM-DDTHH:MM:SS")
     add("-E", "--endtime", metavar="TIME", help="the window's end")
@@ -45,47 +55,57 @@ def _parser() -> _Parser:
     add("-r", "--partition", metavar="LIST", default="", help="only these partitions")
     add("-s", "--strict-start", action="store_true", help="count no hours from before the window")
     add("--config-file", metavar="PATH", help="by default ./config.yaml, or gputally's own")
-    add("--email", action="store_true", help="mail the users, with copies to admin_emails")
+    add("--email", action="store_true", help="mail the users; the only mode that cancels jobs")
     add("--no-emails-to-users", action="store_true", help="with --email; the logs stay as they are")
     add("--no-emails-to-admins", action="store_true", help="with --email")
+    add("--report", action="store_true", help="mail the tables to report-emails")
     add("--check", action="store_true", help="show who was mailed, and when")
+    add("--dump-files", action="store_true", help="write DEBUG_RAW.csv and DEBUG_DF.csv here")
     add("--from", dest="saved", action="append", metavar="PATH", help="read saved output")
     for name in _OUR_OPTIONS:
         add(f"--{name}", help="as for the other commands")
     return parser
 
 
+def _spelled_out(word: str) -> str:
+    """A shortened flag keeps its meaning, though our own flags may start the same way."""
+    start, equals, value = word.partition("=")
+    meant = [name for name in (*ALERTS, *REPORTS, *_ITS_OPTIONS) if f"--{name}".startswith(start)]
+    return f"--{meant[0]}{equals}{value}" if start.startswith("--") and len(meant) == 1 else word
+
+
 def run_shield(
-    arguments: Sequence[str],
-    read_config: Callable[[str | None, dict[str, Any]], Config],
-    progress: Progress,
+    arguments: Sequence[str], read_config: ReadConfig, progress: Progress
 ) -> tuple[str, list[Problem]]:
-    flags = _parser().parse_args(arguments)
+    flags = _parser().parse_args([*map(_spelled_out, arguments)])
     _refuse_wrong_usage(flags)
-    local = "config.yaml" if Path("config.yaml").is_file() else None
-    options = {name: getattr(flags, name) for name in ("days", *_OUR_OPTIONS)}
-    options |= {"cluster": flags.clusters, "from": tuple(flags.saved or ())}
-    config = read_config(flags.config_file or local, options)
-    if flags.starttime or flags.endtime:
-        config = read_config(flags.config_file or local, options | _window(flags, config))
-    site = Site(config, progress=progress)
-    text = _history(site, flags.rules) if flags.check else _alerts(site, flags)
+    site = Site(_config(flags, read_config), progress=progress)
+    text = _mail_history(site, flags) if flags.check else _work(site, flags)
     return text, site.remarks.problems
 
 
 def _refuse_wrong_usage(flags: argparse.Namespace) -> None:
-    offered = ", ".join(f"--{name}" for name in ALERTS if name in RULE_NAMES)
-    if flags.refused:
-        raise UsageError(f"gputally does not offer --{flags.refused[0]}. It has {offered}.")
-    if not flags.rules:
-        raise UsageError(f"Name an alert: {offered}.")
+    if not (flags.alerts or flags.reports or flags.dump_files):
+        raise UsageError(
+            "Name an alert or a report, such as --usage-overview. `gputally shield --help` has all."
+        )
     if (flags.no_emails_to_users or flags.no_emails_to_admins) and not flags.email:
         raise UsageError("--no-emails-to-users and --no-emails-to-admins need --email. Add it.")
     if flags.email and (flags.starttime or flags.endtime):
         raise UsageError("--email speaks of the past days, so it takes --days, not -S or -E.")
 
 
-def _window(flags: argparse.Namespace, config: Config) -> dict[str, str | None]:
+def _config(flags: argparse.Namespace, read_config: ReadConfig) -> Config:
+    path = flags.config_file or ("config.yaml" if Path("config.yaml").is_file() else None)
+    options = {name: getattr(flags, name) for name in ("days", *_OUR_OPTIONS)}
+    options |= {"cluster": flags.clusters, "from": tuple(flags.saved or ())}
+    config = read_config(path, options)
+    more = _window(flags, config) if flags.starttime or flags.endtime else {}
+    more |= _jobstats_prometheus(flags, config)
+    return read_config(path, options | more) if more else config
+
+
+def _window(flags: argparse.Namespace, config: Config) -> dict[str, str]:
     try:
         start, end = (
             datetime.fromisoformat(text).timestamp() if text else None
@@ -98,34 +118,94 @@ def _window(flags: argparse.Namespace, config: Config) -> dict[str, str | None]:
     return {"since": f"{start:.0f}", "until": f"{end or start + seconds:.0f}"}
 
 
-def _history(site: Site, rules: list[str]) -> str:
+def _jobstats_prometheus(flags: argparse.Namespace, config: Config) -> dict[str, str]:
+    """Job Defense Shield finds Prometheus in Jobstats' config.py, and asks only of running jobs."""
+
+    def of_running_jobs(entry: Entry) -> bool:
+        asked = [
+            v.content for k, v in entry.values.items() if canonical(k) == "include-running-jobs"
+        ]
+        return entry.rule == _CANCEL or any(str(v).lower() in ("true", "yes", "on") for v in asked)
+
+    settings = config.settings
+    needed = any(of_running_jobs(each) for each in config.entries if each.rule in flags.alerts)
+    if not needed or flags.check or settings.prometheus or settings.saved:
+        return {}
+    from gputally.sources.slurm.jobstats_site import read_site_config
+
+    server = read_site_config(settings.jobstats_config_path).get("PROM_SERVER")
+    return {"prometheus": server} if isinstance(server, str) else {}
+
+
+def _mail_history(site: Site, flags: argparse.Namespace) -> str:
     from gputally.compat import shield_text
 
     days = CHECK_DAYS if site.settings.days == 7 else max(1, round(site.settings.days))
-    return "\n".join(
+    parts = [
         shield_text.history(site, name, ViolationLog(site.settings, name), days)
-        for name in dict.fromkeys(rules)
-    )
+        for name in _IN_ORDER
+        if name in flags.alerts
+    ]
+    parts += [f"--{name} sends no mail, so there is nothing to check." for name in flags.reports]
+    return "\n".join(parts)
 
 
-def _alerts(site: Site, flags: argparse.Namespace) -> str:
-    entries = chosen_entries(site, flags.rules)
-    history = start_history(site, entries, [name for name in flags.partition.split(",") if name])
+def _entries(site: Site, flags: argparse.Namespace) -> list[Entry]:
+    if flags.alerts and site.config.path is None:
+        return chosen_entries(site, flags.alerts, acting=flags.email)
+    entries = []
+    for name in (name for name in _IN_ORDER if name in flags.alerts):
+        if not (own := [entry for entry in site.config.entries if entry.rule == name]):
+            site.remarks.note(f"--{name} does nothing, as {site.config.path} has no entry for it.")
+        entries += own
+    return enabled(site, entries)
+
+
+def _work(site: Site, flags: argparse.Namespace) -> str:
+    entries = _entries(site, flags)
+    pools = [name for name in flags.partition.split(",") if name]
+    everything = bool(flags.reports or flags.dump_files)
+    wait = start_history(site, entries, pools, clip_start=flags.strict_start, everything=everything)
     # Polars loads while the scheduler answers.
-    from gputally.actions.mailing import Mailing, Mode
+    from gputally.actions.mailing import Mailing
+    from gputally.actions.report_mail import check_report_settings, mail_report
     from gputally.compat import shield_text
     from gputally.reports.alerts import find_alerts
 
     policies = [policy_of(entry) for entry in entries]
-    mode = Mode(
+    mailing = Mailing(site, [each for each in policies if each.kind != _CANCEL], _mode(flags))
+    if flags.report:
+        check_report_settings(site)
+    said = []
+    if cancelling := [each for each in policies if each.kind == _CANCEL]:
+        from gputally.actions.enforcement import enforce
+
+        said.append(enforce(site, cancelling, _mode(flags), pools=pools).text())
+    history = wait()
+    if everything and history.frame.is_empty():
+        site.remarks.note("There are no jobs in the window. Check --days, -M and -r.")
+    if flags.dump_files:
+        from gputally.compat.shield_dump import dump
+
+        dump(site, history)
+    alerts = find_alerts(site, policies, history)
+    if flags.email:
+        mailing.notify(alerts)
+    said += [letter.shown(offender.owner) for _, offender, letter in mailing.letters]
+    tables = [shield_text.alert_table(site, alert) for alert in alerts]
+    for name in (name for name in REPORTS if name in flags.reports):
+        tables += shield_text.overview_tables(site, name, history)
+    if flags.report:
+        mail_report(site, "\n".join(filter(None, [shield_text.banner(site), *tables])))
+    return "\n".join(filter(None, [*shield_text.information(site, alerts), *said, *tables]))
+
+
+def _mode(flags: argparse.Namespace) -> "Mode":
+    from gputally.actions.post import Mode
+
+    return Mode(
         to_users=flags.email and not flags.no_emails_to_users,
         to_admins=flags.email and not flags.no_emails_to_admins,
         compose=flags.email,
+        stops=flags.email,
     )
-    mailing = Mailing(site, policies, mode)
-    alerts = find_alerts(site, policies, history(), clip_start=flags.strict_start)
-    if flags.email:
-        mailing.notify(alerts)
-    parts = [letter.shown(offender.owner) for _, offender, letter in mailing.letters]
-    parts += [shield_text.alert_table(site, alert) for alert in alerts]
-    return "\n".join(filter(None, [*shield_text.information(site, alerts), *parts]))

@@ -24,18 +24,18 @@ REPORTS = (
     "most-cores",
     "most-gpus",
 )
-UNUSED_KEYS = (
-    "jobstats-module-path",
-    "jobstats-config-path",
-    "report-emails",
-    "use-external-db",
-    "ldap-server",
-    "ldap-dn",
-    "ldap-base-dn",
-    "ldap-password",
-    "ldap-uid",
-    "ldap-displayname",
-    "ldap-mail",
-    "ldap-uri",
-    "ldap-starttls",
-)
+UNUSED_KEYS = ("jobstats-module-path",)
+# Where --check does not use the alert's title in capitals.
+CHECK_TITLES = {
+    "cancel-zero-gpu-jobs": "CANCEL JOBS WITH ZERO GPU UTILIZATION",
+    "zero-util-gpu-hours": "GPU-HOURS AT 0% GPU UTILIZATION",
+    "low-gpu-efficiency": "LOW GPU EFFICIENCY",
+    "low-cpu-efficiency": "LOW CPU EFFICIENCY",
+    "multinode-gpu-fragmentation": "MULTINODE GPU FRAGMENTATION",
+    "multinode-cpu-fragmentation": "MULTINODE CPU FRAGMENTATION",
+    "excessive-time-gpu": "EXCESSIVE TIME LIMITS (GPU)",
+    "excessive-time-cpu": "EXCESSIVE TIME LIMITS (CPU)",
+    "zero-cpu-utilization": "ZERO CPU UTILIZATION OF A RUNNING JOB",
+    "excess-cpu-memory": "EXCESS CPU MEMORY",
+    "serial-allocating-multiple": "SERIAL CODE ALLOCATING MULTIPLE CPU-CORES",
+}

@@ -4,75 +4,145 @@ import calendar
 from collections.abc import Sequence
 from datetime import timedelta
 
-from gputally.actions.mailing import mail_history
-from gputally.actions.violation_log import ViolationLog
+import polars as pl
+
+from gputally import __version__
+from gputally.actions.notice import told_at
+from gputally.actions.violation_log import ViolationLog, partitions_key
+from gputally.compat.shield_names import CHECK_TITLES
 from gputally.model.units import SECONDS_PER_DAY, counted
 from gputally.model.window import local_time
 from gputally.render.cells import SIMULATED
 from gputally.render.mail import centred_table
 from gputally.render.text import printable
-from gputally.reports.alerts import Alert, Offender, reasons_not_judged
+from gputally.reports.alerts import Alert, reasons_not_judged
 from gputally.reports.site import Site
-from gputally.rules.rule import hours_text, rule_type
+from gputally.rules import columns
+from gputally.rules.columns import NoticeColumn
+from gputally.rules.history import History
+from gputally.rules.overviews import OVERVIEWS
+from gputally.rules.rule import TopOwnersRule, rule_type
 
 _LONGEST_PARTITIONS = 67
+_EMAILS = columns.column("Emails", "emails")
+
+
+def banner(site: Site) -> str:
+    return f"gputally {__version__}\n{local_time(site.now):%a %b %d, %Y at %I:%M %p}"
 
 
 def information(site: Site, alerts: Sequence[Alert]) -> list[str]:
     lines = [SIMULATED] if site.simulated else []
     for alert in alerts:
-        lines.append(f"{alert.policy.name}: {counted(len(alert.offenders), 'user')} found.")
-        lines += [
-            f"{alert.policy.name}: {counted(row['jobs'], 'job')} not judged: {row['reason']}."
-            for row in reasons_not_judged(alert)
-        ]
+        name = alert.policy.name
+        lines.append(f"{name}: {counted(alert.verdict.owners['listed'].sum(), 'user')} found.")
+        for row in reasons_not_judged(alert):
+            hours = f" ({row['gpu_hours']:,.0f} GPU-hours)" if row["gpu_hours"] else ""
+            lines.append(
+                f"{name}: {counted(row['jobs'], 'job')} not judged{hours}: {row['reason']}."
+            )
     return [f"INFO: {printable(line)}" for line in (*lines, *site.remarks.notes)]
 
 
 def alert_table(site: Site, alert: Alert) -> str:
-    policy, rule = alert.policy, alert.policy.rule
-    if not alert.offenders and not site.settings.show_empty_reports:
+    rule, verdict = alert.policy.rule, alert.verdict
+    listed = pl.col("listed")
+    if isinstance(rule, TopOwnersRule) and rule.show_all_users:
+        listed = top.holds if (top := rule.among_top()) else pl.lit(True)
+    table = verdict.owners.filter(listed)
+    if rule.TABLE_ORDER:
+        table = verdict.selected.join(table.select("owner"), on="owner").sort(rule.TABLE_ORDER)
+    if table.is_empty() and not site.settings.show_empty_reports:
         return ""
-    shown = getattr(rule, "max_num_jobid_admin", 3)
-    rows = [
-        [each.owner, hours_text(each.gpu_hours), str(len(each.findings)), _ids(each, shown), emails]
-        for each, emails in zip(alert.offenders, _emails(site, alert), strict=True)
-    ]
-    headings = ("User", "GPU-Hours", "Jobs", "JobID", "Emails")
-    header, *body = centred_table(headings, rows, (False, False, True, False, False))
-    width = max(len(header), len(policy.title))
-    dashes = "-" * width
+    emails = _emails(site, alert, set(table["owner"]))
+    rows = [row | {"emails": emails[row["owner"]]} for row in table.iter_rows(named=True)]
+    shown = (*rule.TABLE_COLUMNS, _EMAILS)
     partitions = ", ".join(rule.partitions or "*")
     if len(partitions) > _LONGEST_PARTITIONS:
         partitions = partitions[:_LONGEST_PARTITIONS] + "+"
-    clusters = rule.cluster or alert.verdict.selected["cluster"].drop_nulls().unique().sort()
-    footer = {"Cluster": ", ".join(clusters), "Partitions": partitions}
-    if window := site.window:
-        for label, instant in (("Start", window.start), ("End", window.end)):
-            footer[label] = local_time(instant).strftime("%a %b %d, %Y at %I:%M %p")
-    lines = ["", "", policy.title.center(width), dashes, header, dashes]
+    clusters = rule.cluster or verdict.selected["cluster"].drop_nulls().unique().sort()
+    footer = {"Cluster": ", ".join(clusters), "Partitions": partitions, **_dates(site)}
+    cells = [[each.cell(row) for each in shown] for row in rows]
+    return _framed(alert.policy.title, shown, cells, footer)
+
+
+def overview_tables(site: Site, name: str, history: History) -> list[str]:
+    tables = []
+    for overview in OVERVIEWS[name]:
+        rows = overview.rows(history, site.now).to_dicts()
+        cells = [[each.cell(row) for each in overview.columns] for row in rows]
+        key = overview.parted_by
+        cuts = [n for n in range(1, len(rows)) if key and rows[n][key] != rows[n - 1][key]]
+        if name == "usage-overview":
+            cells = _shares_aligned(cells)
+        footer = _dates(site) if overview is OVERVIEWS[name][-1] else {}
+        tables.append(_framed(overview.title, overview.columns, cells, footer, cuts))
+    return tables
+
+
+def _dates(site: Site) -> dict[str, str]:
+    if not site.window:
+        return {}
+    ends = {"Start": site.window.start, "End": site.window.end}
+    return {key: local_time(at).strftime("%a %b %d, %Y at %I:%M %p") for key, at in ends.items()}
+
+
+def _framed(
+    title: str,
+    shown: Sequence[NoticeColumn],
+    cells: list[list[str]],
+    footer: dict[str, str],
+    cuts: Sequence[int] = (),
+) -> str:
+    halves = [each.heading.partition("\n")[::2] for each in shown]
+    two_lines = any(bottom for _, bottom in halves)
+    if shown[0] is columns.PLACE:  # The row's number stands at the left, and one space apart.
+        widest = max((len(row[0]) for row in cells), default=0)
+        cells = [
+            [row[0].ljust(widest), *(" " + cell.removesuffix(" ") for cell in row[1:])]
+            for row in cells
+        ]
+    numeric = [each.numeric and not two_lines for each in shown]
+    (top, *body), (bottom, *_) = (
+        centred_table([pair[line].center(max(map(len, pair))) for pair in halves], cells, numeric)
+        for line in (0, 1)
+    )
+    width = max(len(top), len(title))
+    for cut in reversed(cuts):
+        body.insert(cut, ("- " * width)[:width])
+    dashes = "-" * width
+    lines = [*[""] * 3, title.center(width), dashes, top, *([bottom] if two_lines else []), dashes]
     lines += [*(body or ["no entries".center(width)]), dashes]
     lines += [f"{label:>10}: {value}" for label, value in footer.items()]
     return "\n".join(map(printable, lines))
 
 
-def _ids(offender: Offender, shown: int) -> str:
-    ids = [finding["id"] for finding in offender.findings]
-    return ",".join(ids[:shown]) + ("+ " if len(ids) > shown else "  ")
+def _aligned(cells: Sequence[str]) -> list[str]:
+    """Of cells such as `12 (5)`, the parts in brackets are aligned right."""
+    pairs = [cell.partition(" (") for cell in cells]
+    width = max((len(bracket + rest) for _, bracket, rest in pairs), default=0)
+    return [first + (bracket + rest).rjust(width) for first, bracket, rest in pairs]
 
 
-def _emails(site: Site, alert: Alert) -> list[str]:
+def _shares_aligned(cells: list[list[str]]) -> list[list[str]]:
+    return list(map(list, zip(*map(_aligned, zip(*cells, strict=True)), strict=True)))
+
+
+def _emails(site: Site, alert: Alert, owners: set[str]) -> dict[str, str]:
     """`2 (5)`: two mails so far, the latest five days ago."""
-    cells = []
-    for offender in alert.offenders:
-        cell = ("?", "")
+    offenders = {each.owner: each for each in (*alert.offenders, *alert.only_listed)}
+    policy, cells = alert.policy, dict.fromkeys(owners, "?")
+    partitions = partitions_key(policy.rule.partitions)
+    for owner in owners:
         with site.remarks.tolerating("mail"):
-            sent = mail_history(site, alert.policy, offender)
-            days = round(max(0, site.now - sent[-1]) / SECONDS_PER_DAY) if sent else None
-            cell = (str(len(sent)), "" if days is None else f"({days})")
-        cells.append(cell)
-    width = max((len(ago) for _, ago in cells), default=0)
-    return [f"{count} {ago:>{width}}" if width else count for count, ago in cells]
+            if owner in offenders:
+                sent = told_at(site.settings, policy, offenders[owner])
+            else:
+                log = ViolationLog(site.settings, policy.kind)
+                sent = log.sent_at(owner, policy.rule.cluster or None, partitions)
+            days = f" ({round(max(0, site.now - sent[-1]) / SECONDS_PER_DAY)})" if sent else ""
+            cells[owner] = f"{len(sent)}{days}"
+    return dict(zip(cells, _aligned(list(cells.values())), strict=True))
 
 
 def history(site: Site, rule_name: str, log: ViolationLog, days: int) -> str:
@@ -91,7 +161,7 @@ def history(site: Site, rule_name: str, log: ViolationLog, days: int) -> str:
         return f"No mail has been logged in {log.folder}/."
     name_width = max(map(len, marks), default=0)
     last_column = name_width + 1 + days
-    title = f"{rule_type(rule_name).TITLE.upper()} (EMAILS SENT)"
+    title = f"{CHECK_TITLES.get(rule_name) or rule_type(rule_name).TITLE.upper()} (EMAILS SENT)"
     rule = "=" * max(last_column + 2, len(title))
     return "\n".join(
         [

@@ -3,18 +3,27 @@
 import time
 from importlib import import_module
 
-from gputally.config.load import SECTIONS, Config
+from gputally.config.decode import canonical
+from gputally.config.load import SECTIONS, Config, Entry
 from gputally.model.checks import Check, Status
 from gputally.model.errors import UsageError
 from gputally.model.report import Column, Kind, Report, Table
 from gputally.reports.entries import Policy, policy_of
-from gputally.rules import RULE_NAMES
 
 # Where each section's settings are declared. They are imported only to be checked.
 _SECTION_TYPES = {
     "telemetry": "gputally.sources.telemetry.settings:TelemetrySettings",
     "kubernetes": "gputally.sources.kubernetes.settings:KubernetesSettings",
     "health": "gputally.analysis.health.limits:Limits",
+    "collect": "gputally.collect.settings:CollectSettings",
+    "advice": "gputally.model.advice:AdviceSettings",
+    "serve": "gputally.web.settings:ServeSettings",
+    "notices": "gputally.config.notices:NoticeSettings",
+}
+_OLD_KEYS = {
+    "num_cores_threshold": "num_cores_per_gpu",
+    "gpu_mem_threshold": "gpu_mem_usage_max",
+    "cpu_mem_threshold": "cpu_mem_usage_per_gpu",
 }
 
 
@@ -28,21 +37,28 @@ def check_config(config: Config) -> tuple[list[Check], list[Policy]]:
     for name in (name for name in SECTIONS if name in config.sections):
         module, _, attribute = _SECTION_TYPES[name].partition(":")
         try:
-            config.section(name, getattr(import_module(module), attribute))
+            settings = config.section(name, getattr(import_module(module), attribute))
+            if name == "telemetry":
+                import_module("gputally.sources.telemetry.exporters").Tables(settings)
             checks.append(Check(name, Status.OK, "Its settings are valid."))
         except UsageError as error:
             checks.append(failure(name, error))
     for entry in config.entries:
-        if entry.rule not in RULE_NAMES:
-            detail = f"gputally has no rule {entry.rule}, so this entry is neither checked nor run."
-            checks.append(Check(entry.name, Status.WARNING, detail))
-            continue
         try:
             policies.append(policy_of(entry))
-            checks.append(Check(entry.name, Status.OK, "Its settings are valid."))
+            checks.append(_entry_check(entry))
         except UsageError as error:
             checks.append(failure(entry.name, error))
     return checks, policies
+
+
+def _entry_check(entry: Entry) -> Check:
+    keys = {canonical(key).replace("-", "_") for key in entry.values}
+    if entry.rule == "gpu-model-too-powerful" and (old := sorted(keys & _OLD_KEYS.keys())):
+        detail = f"{', '.join(old)} limits this entry to jobs on one GPU, as it once did."
+        remedy = f"Job Defense Shield 1.3 ignores it. Its successor is {_OLD_KEYS[old[0]]}."
+        return Check(entry.name, Status.WARNING, detail, remedy)
+    return Check(entry.name, Status.OK, "Its settings are valid.")
 
 
 def failure(name: str, error: UsageError) -> Check:

@@ -2,24 +2,28 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from pathlib import Path
 from threading import Thread
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
+from gputally import rules
 from gputally.config.decode import canonical, decode, fields_by_key, nearest
+from gputally.config.document import parse_document
 from gputally.config.load import Entry
 from gputally.model.errors import UsageError
 from gputally.model.runs import Run
 from gputally.model.scheduler import RunQuery
 from gputally.reports.site import Site
-from gputally.rules import RULE_NAMES
+from gputally.rules import BRIEF_RULES, RULE_NAMES, WITHOUT_HISTORY
 from gputally.rules.reach import Reach
 
 if TYPE_CHECKING:
+    from gputally.rules.history import History
     from gputally.rules.rule import Rule
 
-_FIRST_ENTRY = "gpu-model-too-powerful:\n  gpu_util_threshold: 20\n  gpu_mem_usage_max: 10"
+DEFAULTS_FILE = Path(rules.__file__).with_name("defaults.yaml")
 _EVERY = frozenset({"all", "*"})
 
 
@@ -41,32 +45,67 @@ def policy_of(entry: Entry) -> Policy:
     return Policy(entry.name, entry.rule, decode(entry.values, rule_type(entry.rule), entry.place))
 
 
-def chosen_entries(site: Site, names: Sequence[str]) -> list[Entry]:
-    """The enabled entries with those names or of those rules. Each one left out gets a note."""
+def default_entries() -> list[Entry]:
+    written = parse_document(DEFAULTS_FILE.read_text(), "the defaults")
+    return [
+        Entry(name, name, f"the default {name}", value.content)
+        for name, value in written.items()
+        if isinstance(value.content, dict)
+    ]
+
+
+def chosen_entries(site: Site, names: Sequence[str], *, acting: bool = False) -> list[Entry]:
+    """The enabled entries with those names or of those rules. A config without any gets ours.
+
+    Nobody is mailed or stopped on thresholds that the site did not write: `acting` refuses them.
+    """
     config = site.config
-    entries = [entry for entry in config.entries if not names or _named(entry, names)]
+    written = [*config.entries] or default_entries()
     for name in names:
-        if canonical(name) not in RULE_NAMES and not any(_named(e, [name]) for e in entries):
+        if canonical(name) not in RULE_NAMES and not any(_named(e, [name]) for e in written):
             hint = nearest(name, [*RULE_NAMES, *(entry.name for entry in config.entries)])
             raise UsageError(f"There is no rule or entry {name!r}. {hint}")
-    unbuilt = [entry.name for entry in entries if entry.rule not in RULE_NAMES]
-    notes = [f"Not run, as gputally has no such rule: {', '.join(unbuilt)}."] if unbuilt else []
-    entries = [entry for entry in entries if entry.rule in RULE_NAMES]
+    entries = [entry for entry in written if not names or _named(entry, names)]
+    place = config.path or "a file named with --config"
     if not entries:
-        place = config.path or "a file named with --config"
-        advice = f"No rule to run is configured. Add an entry to {place}, such as:"
-        raise UsageError("\n".join([*notes, advice, "", _FIRST_ENTRY]))
-    notes += [f"{entry.name} is not enabled." for entry in entries if not _reach(entry).enabled]
-    for note in notes:
-        site.remarks.note(note)
+        raise UsageError(
+            f"{names[0]} has no entry. Add one to {place}: `gputally config init` writes a start."
+        )
+    if not config.entries:
+        if acting:
+            raise UsageError(
+                f"The default rules only report. Put the entries that you want in {place}: "
+                "`gputally config init` writes them."
+            )
+        site.remarks.note(
+            "No rule is configured, so these are the defaults. `gputally config init` writes them "
+            "out for you to change."
+        )
+    for name in (name for name in names if not any(_named(entry, [name]) for entry in entries)):
+        site.remarks.note(f"{name} has no entry, so it was not run.")
+    return enabled(site, entries)
+
+
+def enabled(site: Site, entries: Sequence[Entry]) -> list[Entry]:
+    for entry in entries:
+        if not _reach(entry).enabled:
+            site.remarks.note(f"{entry.name} is not enabled.")
     return [entry for entry in entries if _reach(entry).enabled]
 
 
 def start_history(
-    site: Site, entries: Sequence[Entry], pools: Sequence[str] = ()
-) -> Callable[[], list[Run]]:
-    """Asks the schedulers now, so that the rules can load meanwhile. The result waits for them."""
-    query = _narrowest_query(site, [_reach(entry) for entry in entries], pools)
+    site: Site,
+    entries: Sequence[Entry],
+    pools: Sequence[str] = (),
+    *,
+    clip_start: bool = False,
+    everything: bool = False,
+) -> Callable[[], "History"]:
+    """Asks the schedulers now, so that the rules can load meanwhile. The result waits for them.
+
+    `clip_start` counts no hours from before the window. `everything` is for the overviews.
+    """
+    query = _narrowest_query(site, entries, pools, everything)
     future: Future[list[Run]] = Future()
 
     def fetch() -> None:
@@ -76,8 +115,13 @@ def start_history(
         except BaseException as error:
             future.set_exception(error)
 
+    def result() -> "History":
+        from gputally.reports.evidence import history_of
+
+        return history_of(site, future.result(), clip_start=clip_start)
+
     Thread(target=fetch, daemon=True).start()
-    return future.result
+    return result
 
 
 def _named(entry: Entry, names: Sequence[str]) -> bool:
@@ -91,27 +135,40 @@ def _reach(entry: Entry) -> Reach:
     return decode(own, Reach, entry.place)
 
 
-def _narrowest_query(site: Site, reaches: list[Reach], pools: Sequence[str]) -> RunQuery | None:
+def _narrowest_query(
+    site: Site, entries: Sequence[Entry], pools: Sequence[str], everything: bool
+) -> RunQuery | None:
     """Most of an alert's time is the scheduler's, so it is asked for no more than is judged."""
-    chosen = site.settings.cluster
-    found = [name for scheduler in site.schedulers for name in scheduler.clusters]
-    # An entry without a cluster is for those that gputally finds by itself.
-    usual = chosen or (() if site.offline else found) or ["all"]
-    clusters = sorted({name for each in reaches for name in each.cluster or usual})
-    if chosen and "all" not in chosen:
-        clusters = [name for name in chosen if name in clusters or _EVERY & set(clusters)]
-        if reaches and not clusters:
-            site.remarks.note(f"No entry is for the cluster {', '.join(chosen)}.")
+    entries = [entry for entry in entries if entry.rule not in WITHOUT_HISTORY]
+    reaches = [*map(_reach, entries), *([Reach(cluster=("all",))] if everything else [])]
+    clusters = _clusters(site, reaches)
     if not clusters:
         return None
-    if _EVERY & set(clusters):
-        clusters = ["all"]
-    if not any(each.cluster for each in reaches):
-        clusters = []
     if not pools and all(each.partitions and "*" not in each.partitions for each in reaches):
         wanted = {name for each in reaches for name in each.partitions}
         renamed = site.settings.partition_renamings
         pools = sorted(wanted | {old for old, new in renamed.items() if new in wanted})
-    return RunQuery(
-        window=site.window, clusters=tuple(clusters), pools=tuple(pools), detailed=False
+    detailed = everything or any(
+        entry.rule not in BRIEF_RULES or any("group" in key.lower() for key in entry.values)
+        for entry in entries
     )
+    return RunQuery(
+        window=site.window,
+        clusters=tuple(clusters) if any(each.cluster for each in reaches) else (),
+        pools=tuple(pools),
+        detailed=detailed,
+    )
+
+
+def _clusters(site: Site, reaches: list[Reach]) -> list[str]:
+    chosen = site.settings.cluster
+    found = [name for scheduler in site.schedulers for name in scheduler.clusters]
+    # An entry without a cluster is for those that gputally finds by itself.
+    usual = chosen or (() if site.offline else found) or ["all"]
+    written = {name for each in reaches for name in each.cluster or usual}
+    clusters = sorted({name if name in (*found, *chosen) else name.lower() for name in written})
+    if chosen and "all" not in chosen:
+        clusters = [name for name in chosen if name in clusters or _EVERY & set(clusters)]
+        if reaches and not clusters:
+            site.remarks.note(f"No entry is for the cluster {', '.join(chosen)}.")
+    return ["all"] if _EVERY & set(clusters) else clusters

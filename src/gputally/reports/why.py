@@ -1,54 +1,58 @@
 """Why did each rule pick this job, or pass it over?"""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from gputally.model.report import Column, Kind, Report, Row, Table
 from gputally.model.runs import Run
 from gputally.model.units import whole_if_exact
 from gputally.model.window import iso_utc
-from gputally.reports.alerts import Alert, find_alerts
-from gputally.reports.entries import chosen_entries, policy_of, start_history
-from gputally.reports.measure import measure
+from gputally.reports.entries import Policy, chosen_entries, policy_of, start_history
+from gputally.reports.evidence import history_of
 from gputally.reports.site import Site
-from gputally.rules.engine import Explained, explain, explain_owner
-from gputally.rules.frame import run_frame
+from gputally.rules import CARD_RULES
+from gputally.rules.engine import Explained, Verdict, explain, explain_owner, judge_all
+from gputally.rules.history import History
 
 
 def why_report(site: Site, rules: Sequence[str], run_id: str) -> Report:
-    entries = chosen_entries(site, rules)
+    entries = [each for each in chosen_entries(site, rules) if each.rule not in CARD_RULES]
     policies = [policy_of(entry) for entry in entries]
     runs = site.find(run_id)
-    frame = run_frame(runs, site.settings.partition_renamings, None)
-    explained = [explain(each.rule, frame, runs, partial(measure, site)) for each in policies]
+    own = history_of(site, runs)
+    # An owner's threshold is a sum over the window, so it takes the whole alert to know.
+    judged = {each.name: each.rule for each in policies if each.rule.JUDGED_BY_ENGINE}
+    history = start_history(site, [each for each in entries if each.name in judged])()
+    alerts = dict(zip(judged, judge_all([*judged.values()], history), strict=True))
     conditions: list[Row] = []
     verdicts = []
-    # An owner's threshold is a sum over the window, so it takes the whole alert to know.
-    alerts = find_alerts(site, policies, start_history(site, entries)())
-    for alert, own in zip(alerts, explained, strict=True):
-        for run, results in zip(runs, own, strict=True):
-            rows = [*_window_row(site, run), *map(_row, results)]
-            rows += map(_row, explain_owner(alert.policy.rule, alert.verdict, run.owner))
-            label = {"rule": alert.policy.name, "id": run.id, "started_at": run.started_at}
-            conditions += [label | row for row in rows]
-            verdicts.append(label | _verdict(alert, rows))
+    for policy in policies:
+        for run, rows, of_owner in _explained(site, policy, own, alerts.get(policy.name)):
+            label = {"rule": policy.name, "id": run.id, "started_at": run.started_at}
+            label |= {"owner": run.owner, "group": run.group}
+            conditions += [label | row for row in (*rows, *of_owner)]
+            verdicts.append(label | _verdict(rows, of_owner, _passes(alerts.get(policy.name), run)))
     which = [
-        Column("rule", shown=len(policies) > 1),
         Column("id", shown=len(runs) > 1),
         Column("started_at", Kind.TIME, shown=len({run.id for run in runs}) < len(runs)),
+        Column("owner", shown=False),
+        Column("group", shown=False),
     ]
+    telling = {row["rule"] for row in verdicts if row["verdict"] != "passed over"}
+    brief = [row for row in conditions if row["rule"] in telling or row["holds"] is False]
+    several = len(policies) > 1
     tables = [
         Table(
             name="verdicts",
             title="Verdict",
-            columns=[Column("rule"), *which[1:], Column("verdict"), Column("because", Kind.PROSE)],
+            columns=[Column("rule"), *which, Column("verdict"), Column("because", Kind.PROSE)],
             rows=verdicts,
         ),
         Table(
             name="conditions",
             title="Conditions",
             columns=[
+                Column("rule", shown=several),
                 *which,
                 Column("condition"),
                 Column("value"),
@@ -58,9 +62,30 @@ def why_report(site: Site, rules: Sequence[str], run_id: str) -> Report:
                 Column("reason", Kind.PROSE, "Unknown because", optional=True),
             ],
             rows=conditions,
+            brief=brief if several else None,
+            brief_caption="Of a rule that passed it over, only what it failed: --rule shows all."
+            if several
+            else None,
         ),
     ]
     return site.report("why", f"Why {run_id}", tables, window=site.window, main_table="conditions")
+
+
+def _explained(
+    site: Site, policy: Policy, own: History, verdict: Verdict | None
+) -> Iterator[tuple[Run, list[Row], list[Row]]]:
+    """Each run, with the rows of its own conditions and those of its owner's."""
+    for run, results in zip(own.runs(), explain(policy.rule, own), strict=True):
+        rows = [*map(_row, results)]
+        if verdict:
+            of_owner = explain_owner(policy.rule, verdict, run.owner)
+            yield run, _window_row(site, run) + rows, [*map(_row, of_owner)]
+        elif all(each.holds for each in results):
+            from gputally.reports import idle_jobs_report
+
+            yield run, rows + idle_jobs_report.explain(site, policy, [run]), []
+        else:
+            yield run, rows, []
 
 
 def _window_row(site: Site, run: Run) -> list[Row]:
@@ -96,15 +121,20 @@ def _tidy(value: Any) -> Any:
     return whole_if_exact(round(value, 4)) if abs(value) < float("inf") else None
 
 
-def _verdict(alert: Alert, rows: list[Row]) -> Row:
-    owners = {each.name for each in alert.policy.rule.owner_conditions()}
-    failed = [row for row in rows if row["holds"] is False]
-    unknown = [row["reason"] for row in rows if row["holds"] is None]
-    # The owner's sum leaves out a job that is not judged, so it is not what keeps that job out.
-    own_failures = [row for row in failed if row["condition"] not in owners]
-    if unknown and not own_failures:
-        return {"verdict": "not judged", "because": unknown[0]}
+def _passes(verdict: Verdict | None, run: Run) -> bool:
+    return verdict is None or (run.owner is not None and run.owner in verdict.findings["owner"])
+
+
+def _verdict(rows: list[Row], of_owner: list[Row], owner_passes: bool) -> Row:
+    failed = ", ".join(row["condition"] for row in rows if row["holds"] is False)
+    unknown = [row.get("reason") or row["value"] for row in rows if row["holds"] is None]
+    short = ", ".join(row["condition"] for row in of_owner if not row["holds"])
     if failed:
-        names = ", ".join(row["condition"] for row in own_failures or failed)
-        return {"verdict": "passed over", "because": f"it does not meet {names}"}
-    return {"verdict": "flagged", "because": "it meets every condition"}
+        return {"verdict": "passed over", "because": f"it does not meet {failed}"}
+    # The owner's sum leaves out a job that is not judged, so it is not what keeps that job out.
+    if unknown:
+        return {"verdict": "not judged", "because": unknown[0]}
+    if not owner_passes:
+        return {"verdict": "passed over", "because": f"its owner does not meet {short}"}
+    because = f"it meets every condition but {short}" if short else "it meets every condition"
+    return {"verdict": "flagged", "because": because}

@@ -9,3 +9,13 @@ RULE_NAMES = tuple(
         for file in Path(__file__).with_name("policies").glob("[a-z]*.py")
     )
 )
+# These read no job's name, account or time limit, so the scheduler need not print them.
+BRIEF_RULES = frozenset(
+    "gpu-model-too-powerful zero-util-gpu-hours too-much-cpu-mem-per-gpu too-many-cores-per-gpu "
+    "multinode-gpu-fragmentation multinode-cpu-fragmentation zero-cpu-utilization "
+    "excess-cpu-memory serial-allocating-multiple lagging-gpu gpu-starved-by-cpu".split()
+)
+# These judge cards, and not runs.
+CARD_RULES = frozenset({"gpu-in-use-not-allocated", "critical-gpu-health"})
+WITHOUT_HISTORY = CARD_RULES | {"cancel-zero-gpu-jobs"}
+OPERATORS = "(operators)"  # The owner of a finding that is about no person's work.

@@ -1,9 +1,12 @@
 """A condition is a named test of one value. It is true, false or null (not judged)."""
 
-from collections.abc import Collection
+import operator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 import polars as pl
+
+_TESTS = {"<=": operator.le, "<": operator.lt, ">=": operator.ge, ">": operator.gt}
 
 
 @dataclass(frozen=True)
@@ -27,17 +30,20 @@ class Quantity:
     value: pl.Expr
     if_unknown: str
 
+    def made(self, change: Callable[[pl.Expr], pl.Expr]) -> "Quantity":
+        return Quantity(change(self.value), self.if_unknown)
+
     def at_most(self, name: str, limit: float | None) -> Condition | None:
-        return None if limit is None else self.testing(name, "<=", limit, self.value <= limit)
+        return None if limit is None else self._compared(name, "<=", limit)
 
     def at_least(self, name: str, limit: float) -> Condition:
-        return self.testing(name, ">=", limit, self.value >= limit)
+        return self._compared(name, ">=", limit)
 
     def below(self, name: str, limit: float | None) -> Condition | None:
-        return None if limit is None else self.testing(name, "<", limit, self.value < limit)
+        return None if limit is None else self._compared(name, "<", limit)
 
     def above(self, name: str, limit: float) -> Condition:
-        return self.testing(name, ">", limit, self.value > limit)
+        return self._compared(name, ">", limit)
 
     def among(self, name: str, names: Collection[str]) -> Condition | None:
         if not names or "*" in names:
@@ -49,5 +55,11 @@ class Quantity:
             return None
         return self.testing(name, "not in", list(names), ~self.value.is_in(list(names)))
 
+    def known(self, name: str) -> Condition:
+        return self.testing(name, "is", "known", pl.when(self.value.is_not_null()).then(True))
+
     def testing(self, name: str, test: str, threshold: object, holds: pl.Expr) -> Condition:
         return Condition(name, self.value, test, threshold, holds, self.if_unknown)
+
+    def _compared(self, name: str, test: str, limit: float) -> Condition:
+        return self.testing(name, test, limit, _TESTS[test](self.value, limit))

@@ -1,27 +1,25 @@
 """Applies a rule to runs. The report, the mail and `why` all come from here."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import polars as pl
 from msgspec import Struct
 
-from gputally.model.runs import Run
-from gputally.model.usage import Usage
+from gputally.model.runs import Phase
 from gputally.rules.conditions import Condition
-from gputally.rules.frame import GPU_HOURS, HOURS, OWNER, USAGE_COLUMNS, usage_frame
-from gputally.rules.rule import Rule
-
-Measure = Callable[[Sequence[Run]], Sequence[Usage]]
+from gputally.rules.frame import OWNER, SHARED_CARD, USAGE_COLUMNS, hours_of
+from gputally.rules.history import History
+from gputally.rules.rule import RUNNING_JOBS, Conditions, Rule
 
 _SHARED_CARD = "it shares its card, and its own use of it is not known"
-_HAS_OWNER = OWNER.testing("owner", "is", "known", pl.when(OWNER.value.is_not_null()).then(True))
-_STILL_RUNNING = "include_running_jobs"
+_OF_THE_CARD = {"whole_card", "mem_whole_card"}
 
 
 class Verdict(Struct):
     selected: pl.DataFrame  # Runs that meet every condition, whether or not their owner does.
-    findings: pl.DataFrame  # Those of the owners who do.
+    owners: pl.DataFrame  # Of those runs, by rank; with the flags `listed` and `told`.
+    findings: pl.DataFrame  # The selected runs of the owners who are either.
     not_judged: pl.DataFrame  # Runs that fail no condition, but leave one unknown; with `reason`.
 
 
@@ -32,62 +30,120 @@ class Explained(Struct):
     reason: str | None  # Why it is unknown.
 
 
-def _conditions(rule: Rule) -> list[Condition]:
-    return [each for each in (*rule.scope(), *rule.conditions(), _HAS_OWNER) if each]
+class _Plan:
+    """The conditions, apart from those that need figures, and the runs that pass the others."""
+
+    def __init__(self, rule: Rule, history: History) -> None:
+        self.conditions = run_conditions(rule)
+        self.cheap = [each for each in self.conditions if not each.columns & USAGE_COLUMNS]
+        self.needs_figures = len(self.cheap) < len(self.conditions)
+        # A job that is only too recent would cost queries; any other doubt may yet be ruled out.
+        recent = next(
+            (each.holds.is_null() for each in self.cheap if each.name == RUNNING_JOBS),
+            pl.lit(False),
+        )
+        possible = history.frame.filter(*(each.holds.fill_null(True) for each in self.cheap))
+        self.too_recent, self.candidates = possible.filter(recent), possible.filter(~recent)
 
 
-def judge(rule: Rule, frame: pl.DataFrame, runs: Sequence[Run], measure: Measure) -> Verdict:
-    """`frame` is run_frame(runs). Only runs that may still be selected are measured."""
-    conditions = _conditions(rule)
-    cheap = [each for each in conditions if not each.columns & USAGE_COLUMNS]
-    possible = frame.filter(*(each.holds.fill_null(True) for each in cheap))
-    # A job that is only too recent would cost queries; any other doubt may yet be ruled out.
-    recent = next(each.holds for each in cheap if each.name == _STILL_RUNNING).is_null()
-    measured = _with_usage(possible.filter(~recent), runs, measure).with_columns(
-        holds=pl.all_horizontal(each.holds for each in conditions),
-        hours=HOURS,
-        gpu_hours=GPU_HOURS,
-    )
-    selected = measured.filter("holds").with_columns(**rule.values())
-    passing = [each.holds.over("owner") for each in rule.owner_conditions()]
-    unknown = [
-        possible.filter(recent).with_columns(gpu_hours=GPU_HOURS, reason=_reason(cheap)),
-        measured.filter(pl.col("holds").is_null()).with_columns(reason=_reason(conditions)),
+def run_conditions(rule: Rule) -> list[Condition]:
+    return _set([*rule.scope(), *rule.conditions(), OWNER.known("owner")])
+
+
+def judge(rule: Rule, history: History) -> Verdict:
+    return judge_all([rule], history)[0]
+
+
+def judge_all(rules: Sequence[Rule], history: History) -> list[Verdict]:
+    """Only runs that may still be selected are measured, and in one pass for all the rules."""
+    plans = [_Plan(rule, history) for rule in rules]
+    whole_runs = [
+        plan.candidates["row"]
+        for rule, plan in zip(rules, plans, strict=True)
+        if plan.needs_figures and rule.look_back_seconds() is None
     ]
-    kept = ["row", "cluster", "owner", "id", "gpu_hours", "reason"]
+    if len(whole_runs) > 1:
+        history.figures(pl.concat(whole_runs).unique().sort())
+    return [_judge(rule, plan, history) for rule, plan in zip(rules, plans, strict=True)]
+
+
+def _judge(rule: Rule, plan: _Plan, history: History) -> Verdict:
+    measured = plan.candidates
+    if plan.needs_figures:
+        measured = history.with_figures(measured, rule.look_back_seconds())
+    measured = measured.with_columns(holds=_all(plan.conditions))
+    selected = measured.filter("holds").with_columns(**rule.values()).sort(rule.JOB_ORDER)
+    owners = _owners(rule, selected, history.frame)
+    flagged = owners.filter(pl.col("listed") | pl.col("told"))["owner"]
+    unknown = [
+        plan.too_recent.with_columns(reason=_reason(plan.cheap)),
+        measured.filter(pl.col("holds").is_null()).with_columns(reason=_reason(plan.conditions)),
+    ]
+    kept = ["row", "cluster", "owner", "group", "id", "gpu_hours", "reason"]
     return Verdict(
         selected=selected,
-        findings=selected.filter(*passing) if passing else selected,
+        owners=owners,
+        findings=selected.filter(pl.col("owner").is_in(flagged.implode())),
         not_judged=pl.concat(each.select(kept) for each in unknown).sort("row"),
     )
 
 
-def explain(
-    rule: Rule, frame: pl.DataFrame, runs: Sequence[Run], measure: Measure
-) -> list[list[Explained]]:
+def _owners(rule: Rule, selected: pl.DataFrame, frame: pl.DataFrame) -> pl.DataFrame:
+    ids, shown = pl.col("id").unique(maintain_order=True), rule.max_num_jobid_admin
+    more = pl.when(ids.len() > shown).then(pl.lit("+ ")).otherwise(pl.lit("  "))
+    owners = selected.group_by("owner").agg(
+        jobs=pl.len(),
+        gpu_hours=hours_of(pl.col("gpus")),
+        ids=ids.head(shown).str.join(",") + more,
+        **rule.owner_values(),
+    )
+    if type(rule).among_others is not Rule.among_others:
+        started = (pl.col("phase") != Phase.WAITING.value) & (pl.col("elapsed_seconds") > 0)
+        owners = rule.among_others(owners, frame.filter(started & _all(_set(rule.places()))))
+    return (
+        owners.sort(rule.RANK_BY, "owner", descending=[True, False], nulls_last=True)
+        .with_row_index("rank", 1)
+        .with_columns(
+            listed=_all(_set(rule.owner_conditions())).fill_null(False),
+            told=_all(_set(rule.notice_conditions())).fill_null(False),
+        )
+    )
+
+
+def explain(rule: Rule, history: History) -> list[list[Explained]]:
     """Every condition for every run, with none skipped."""
-    measured = _with_usage(frame, runs, measure)
+    measured = history.with_figures(history.frame, rule.look_back_seconds())
     columns = [
-        (each, measured.select(value=each.value, holds=each.holds, reason=_reason([each])))
-        for each in _conditions(rule)
+        (each, measured.with_columns(v=each.value, h=each.holds, r=_reason([each]))["v", "h", "r"])
+        for each in run_conditions(rule)
     ]
     return [
         [Explained(condition, *results.row(row)) for condition, results in columns]
-        for row in range(len(runs))
+        for row in range(measured.height)
     ]
+
+
+def owner_conditions(rule: Rule) -> list[Condition]:
+    both = _set([*rule.owner_conditions(), *rule.notice_conditions()])
+    return list({each.name: each for each in both}.values())
 
 
 def explain_owner(rule: Rule, verdict: Verdict, owner: str | None) -> list[Explained]:
-    own = verdict.selected.filter(pl.col("owner") == pl.lit(owner, pl.String))
+    own = verdict.owners.filter(pl.col("owner") == pl.lit(owner, pl.String))
+    if own.is_empty():  # With no selected run, their hours are 0 and they have no ratio or rank.
+        own = own.clear(1).with_columns(pl.col("^.*_hours$").fill_null(0))
     return [
         Explained(each, *own.select(value=each.value, holds=each.holds, reason=None).row(0))
-        for each in rule.owner_conditions()
+        for each in owner_conditions(rule)
     ]
 
 
-def _with_usage(frame: pl.DataFrame, runs: Sequence[Run], measure: Measure) -> pl.DataFrame:
-    own = [runs[row] for row in frame["row"].to_list()]
-    return frame.hstack(usage_frame(own, measure(own) if own else []))
+def _set(conditions: Conditions) -> list[Condition]:
+    return [each for each in conditions if each]
+
+
+def _all(conditions: Iterable[Condition]) -> pl.Expr:
+    return pl.all_horizontal(pl.lit(True), *(each.holds for each in conditions))
 
 
 def _reason(conditions: list[Condition]) -> pl.Expr:
@@ -97,6 +153,7 @@ def _reason(conditions: list[Condition]) -> pl.Expr:
         general = pl.lit(condition.if_unknown)
         if not condition.columns & USAGE_COLUMNS:
             return general
-        return pl.coalesce(pl.when("whole_card").then(pl.lit(_SHARED_CARD)), "missing", general)
+        shared = SHARED_CARD & bool(condition.columns & _OF_THE_CARD)
+        return pl.coalesce(pl.when(shared).then(pl.lit(_SHARED_CARD)), "missing", general)
 
     return pl.coalesce(pl.when(each.holds.is_null()).then(why(each)) for each in conditions)

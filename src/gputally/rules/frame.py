@@ -1,103 +1,158 @@
 """The frame that rules judge: a row to a run, whatever the scheduler. Null is unknown."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
 import polars as pl
 
-from gputally.analysis.figures import figures_of
+from gputally.analysis.figures import Figures, figures_of
+from gputally.analysis.purpose import purpose_of
 from gputally.model.runs import Run
 from gputally.model.units import SECONDS_PER_HOUR, SECONDS_PER_MINUTE
 from gputally.model.usage import Usage
 from gputally.rules.conditions import Quantity
 
-_TEXT, _NUMBER, _FLAG = pl.String(), pl.Float64(), pl.Boolean()
+FRAME_VERSION = 1  # Raise it with any change to the columns: the store keeps them.
 
-_RUN_FIELDS = {
-    **dict.fromkeys(("cluster", "id", "owner", "qos", "state"), _TEXT),
-    **dict.fromkeys(("started_at", "ended_at", "elapsed_seconds", "cpus", "gpus"), _NUMBER),
+_TEXT, _NUMBER, _FLAG = pl.String(), pl.Float64(), pl.Boolean()
+Schema = dict[str, pl.DataType]
+
+_COPIED: Schema = {
+    **dict.fromkeys("cluster id container owner group name qos state".split(), _TEXT),
+    **dict.fromkeys("submitted_at eligible_at started_at ended_at".split(), _NUMBER),
+    **dict.fromkeys("elapsed_seconds limit_seconds cpus gpus".split(), _NUMBER),
     "out_of_memory": _FLAG,
 }
-_FIGURE_FIELDS = {
-    **dict.fromkeys(("devices", "util_devices", "mem_devices", "util_pct", "coverage"), _NUMBER),
-    **dict.fromkeys(
-        ("mem_peak_gib", "cpu_pct", "host_mem_peak_gib", "host_mem_total_gib"), _NUMBER
-    ),
-    "whole_card": _FLAG,
+RUN_SCHEMA: Schema = {
+    **_COPIED,
+    **dict.fromkeys("phase purpose pool nodes labels".split(), _TEXT),
+    "node_count": _NUMBER,
+}
+FIGURE_SCHEMA: Schema = {
+    **dict.fromkeys(Figures.__struct_fields__, _NUMBER),
+    **dict.fromkeys(("whole_card", "mem_whole_card"), _FLAG),
+    **dict.fromkeys(("least_busy", "missing"), _TEXT),
 }
 # Costly to get, so they are added only for runs that no other condition has ruled out.
-USAGE_COLUMNS = frozenset({*_FIGURE_FIELDS, "missing"})
+USAGE_COLUMNS = frozenset(FIGURE_SCHEMA)
 
 
-def _column(items: Sequence[Any], get: Callable[[Any], Any], kind: pl.DataType) -> pl.Series:
-    return pl.Series(list(map(get, items)), dtype=kind, strict=False)
-
-
-def run_frame(
-    runs: Sequence[Run], renamed_pools: Mapping[str, str], counted_from: float | None
-) -> pl.DataFrame:
-    """Time before `counted_from` is left out of the hours, and never out of a ratio."""
-    frame = pl.DataFrame(
-        {name: _column(runs, attrgetter(name), kind) for name, kind in _RUN_FIELDS.items()}
+def _table(columns: Mapping[str, list[Any]], schema: Schema) -> pl.DataFrame:
+    return pl.DataFrame(
+        [pl.Series(name, columns[name], kind, strict=False) for name, kind in schema.items()]
     )
-    before = (pl.lit(counted_from or 0) - pl.col("started_at")).clip(0).fill_null(0)
-    return frame.with_row_index("row").with_columns(
-        phase=_column(runs, lambda run: run.phase.value, _TEXT),
-        pool=_column(runs, lambda run: run.pools[0] if run.pools else None, _TEXT).replace(
-            dict(renamed_pools)
-        ),
-        nodes=_column(runs, lambda run: ",".join(run.nodes) or None, _TEXT),
-        seconds=(pl.col("elapsed_seconds") - before).clip(0),
-    )
+
+
+def run_table(runs: Sequence[Run]) -> pl.DataFrame:
+    columns = {name: list(map(attrgetter(name), runs)) for name in _COPIED}
+    columns["phase"] = list(map(str, map(attrgetter("phase"), runs)))
+    columns["purpose"] = list(map(str, map(purpose_of, runs)))
+    columns["pool"] = [",".join(run.pools) or None for run in runs]
+    columns["nodes"] = [",".join(run.nodes) or None for run in runs]
+    columns["node_count"] = [len(run.nodes) or run.node_count for run in runs]
+    columns["labels"] = [_labels_text(run) if run.container else "," for run in runs]
+    return _table(columns, RUN_SCHEMA)
+
+
+def _labels_text(run: Run) -> str | None:
+    """`,app=web,tier=2,`: neither a label's key nor its value can hold a comma."""
+    if run.labels is None:
+        return None
+    return "," + "".join(f"{key}={value}," for key, value in run.labels.items())
 
 
 def usage_frame(runs: Sequence[Run], usages: Sequence[Usage]) -> pl.DataFrame:
     figures = list(map(figures_of, runs, usages))
-    columns = {
-        name: _column(figures, attrgetter(name), kind) for name, kind in _FIGURE_FIELDS.items()
-    }
-    return pl.DataFrame(columns).with_columns(missing=_column(usages, attrgetter("missing"), _TEXT))
-
-
-def _own(figure: str, measured: str) -> pl.Expr:
-    """A figure counts only if it is of all the run's GPUs, and of nobody else's work."""
-    return pl.when(pl.col(measured) == pl.col("devices"), ~pl.col("whole_card")).then(figure)
+    columns = {name: list(map(attrgetter(name), figures)) for name in Figures.__struct_fields__}
+    return _table(columns | {"missing": [each.missing for each in usages]}, FIGURE_SCHEMA)
 
 
 def rounded(value: pl.Expr, decimals: int = 0) -> pl.Expr:
     return value.round(decimals, mode="half_to_even")
 
 
+def hours_of(amount: pl.Expr) -> pl.Expr:
+    """Summed in seconds, which are exact, so that a sum equal to a threshold meets it."""
+    return (amount * pl.col("seconds")).sum().round(6) / SECONDS_PER_HOUR
+
+
+def _util(figure: str) -> Quantity:
+    """A figure counts only if it is of all the run's GPUs, and of nobody else's work."""
+    own = pl.when(pl.col("util_devices") == pl.col("devices"), ~pl.col("whole_card"))
+    return Quantity(own.then(figure), "utilisation was not measured on each of its GPUs")
+
+
+def _memory(figure: str | pl.Expr) -> Quantity:
+    own = pl.when(pl.col("mem_devices") == pl.col("devices"), ~SHARED_CARD)
+    return Quantity(own.then(figure), "memory was not measured on each of its GPUs")
+
+
+IS_POD = pl.col("container").is_not_null()
+SHARED_CARD = pl.col("whole_card") | pl.col("mem_whole_card")
+HOURS = pl.col("seconds") / SECONDS_PER_HOUR
+GPU_HOURS = pl.col("gpus") * pl.col("seconds") / SECONDS_PER_HOUR
+
+ID = Quantity(pl.col("id"), "its id is not known")
 CLUSTER = Quantity(pl.col("cluster"), "its cluster is not known (name it with --cluster)")
 POOL = Quantity(pl.col("pool"), "its partition is not known")
 QOS = Quantity(pl.col("qos"), "its QOS is not known")
 OWNER = Quantity(pl.col("owner"), "its owner is not known")
+GROUP = Quantity(pl.col("group"), "its account is not known")
+LABELS = Quantity(pl.col("labels").str.strip_chars(","), "its labels are not known")
 NODES = Quantity(pl.col("nodes"), "its nodes are not known")
+NODE_COUNT = Quantity(pl.col("node_count"), "the number of its nodes is not known")
 STATE = Quantity(pl.col("state"), "it is still running, and include_running_jobs is off")
-MINUTES = Quantity(pl.col("seconds") / SECONDS_PER_MINUTE, "its run time is not known")
+PURPOSE = Quantity(pl.col("purpose"), "its name is not known")
+ELAPSED_MINUTES = Quantity(
+    pl.col("elapsed_seconds") / SECONDS_PER_MINUTE, "its run time is not known"
+)
+MINUTES = Quantity(
+    pl.when(IS_POD).then("elapsed_seconds").otherwise("seconds") / SECONDS_PER_MINUTE,
+    ELAPSED_MINUTES.if_unknown,
+)
 GPUS = Quantity(pl.col("gpus"), "the number of its GPUs is not recorded")
 CPUS = Quantity(pl.col("cpus"), "the number of its CPUs is not known")
 CPUS_PER_GPU = Quantity(pl.col("cpus") / pl.col("gpus"), "its CPUs per GPU are not known")
-HOURS = pl.col("seconds") / SECONDS_PER_HOUR
-GPU_HOURS = pl.col("gpus") * pl.col("seconds") / SECONDS_PER_HOUR
-# Summed in seconds, which are exact, so that a sum equal to a threshold meets it.
-SUMMED_GPU_HOURS = Quantity(
-    (pl.col("gpus") * pl.col("seconds")).sum().round(6) / SECONDS_PER_HOUR,
-    "its hours are not known",
-)
 
-UTIL_PCT = Quantity(
-    _own("util_pct", "util_devices"), "utilisation was not measured on each of its GPUs"
-)
-GPU_MEM_GIB = Quantity(
-    _own("mem_peak_gib", "mem_devices"), "memory was not measured on each of its GPUs"
-)
+UTIL_PCT = _util("util_pct")
+UTIL_LOW_PCT = _util("util_low_pct")
+UTIL_HIGH_PCT = _util("util_high_pct")
+IDLE_GPUS = _util("idle_devices")
 COVERAGE_PCT = Quantity(100 * pl.col("coverage"), "too little of its run was measured")
+GPU_MEM_GIB = _memory("mem_peak_gib")
+GPU_MEM_FILL_PCT = _memory("mem_fill_pct")
+GPU_MEM_HELD_GIB = _memory(pl.coalesce("mem_mean_gib", "mem_peak_gib"))  # A summary has no mean.
+
 CPU_PCT = Quantity(pl.col("cpu_pct"), "its CPU use was not measured")
+# A pod may use more CPUs than it asked for. A job cannot, so there that is a wrong reading.
+SOUND_CPU_PCT = Quantity(
+    pl.when(IS_POD | (pl.col("cpu_pct") <= 100)).then("cpu_pct"),
+    "its CPU use was not measured, or reads above its allocation",
+)
+IDLE_NODES = Quantity(pl.col("idle_hosts"), "its CPU use was not measured on each of its nodes")
 HOST_MEM_GIB = Quantity(
     pl.when(~(pl.col("host_mem_peak_gib") > pl.col("host_mem_total_gib")).fill_null(False)).then(
         "host_mem_peak_gib"
     ),
     "its host memory was not measured, or reads above its allocation",
 )
+HOST_MEM_TOTAL_GIB = Quantity(pl.col("host_mem_total_gib"), "its host memory was not measured")
+
+# Job Defense Shield rounds these before it compares them. So do we, to find the same jobs.
+CPU_TENTHS_PCT = SOUND_CPU_PCT.made(lambda pct: rounded(pct, 1))
+MEM_USED = HOST_MEM_GIB.made(rounded)
+MEM_ALLOCATED = HOST_MEM_TOTAL_GIB.made(rounded)
+MEM_RATIO = MEM_USED.made(
+    lambda used: pl.when(MEM_ALLOCATED.value > 0).then(used / MEM_ALLOCATED.value)
+)
+
+HAS_GPUS = GPUS.above("has_gpus", 0)
+NOT_OUT_OF_MEMORY = STATE.testing(
+    "not_out_of_memory", "is not", "out of memory", ~pl.col("out_of_memory")
+)
+
+
+def of_owner(column: str) -> Quantity:
+    """A column of the owners' frame: see Rule.owner_values."""
+    return Quantity(pl.col(column), "none of its owner's jobs could be counted")

@@ -8,6 +8,6 @@ from msgspec import Struct
 class Reach(Struct, frozen=True, kw_only=True):
     ALIASES: ClassVar[dict[str, str]] = {"clusters": "cluster"}
 
-    enabled: bool = True
-    cluster: tuple[str, ...] = ()
-    partitions: tuple[str, ...] = ()
+    enabled: bool = True  # False keeps the entry, but does not run it.
+    cluster: tuple[str, ...] = ()  # One name or several; also `clusters`. Unset: those found.
+    partitions: tuple[str, ...] = ()  # Partitions or node groups. Unset or `*`: all.

@@ -1,9 +1,11 @@
+import shlex
 from collections.abc import Callable
+from pathlib import Path
 
 import click
 
 from gputally.cli.console import say, show
-from gputally.cli.frame import common_options
+from gputally.cli.frame import DONE_IN_PART, common_options
 from gputally.config.load import Config
 from gputally.config.settings import Settings
 from gputally.model.checks import Status
@@ -13,7 +15,41 @@ from gputally.reports.site import Site
 
 @click.group("config")
 def command() -> None:
-    """Check the settings."""
+    """Write a first config, or check one."""
+
+
+@command.command("init")
+@click.argument("file", required=False, type=click.Path(dir_okay=False, path_type=Path))
+@common_options
+def init(load: Callable[[], Config], file: Path | None) -> int:
+    """Write a commented config for the cluster that is found, to FILE or standard output.
+
+    An existing file is never overwritten.
+
+    \b
+    gputally config init ~/.config/gputally/config.yaml
+    """
+    from gputally.reports.config_init import initial_config
+
+    site = Site(load())
+    text = initial_config(site)
+    for problem in site.remarks.problems:
+        say(f"{problem.source}: {problem.message}")
+    if file is None:
+        click.echo(text, nl=False)
+    else:
+        _write_new(file, text)
+        say(f"Wrote {file}. Try it with: gputally alerts --config {shlex.quote(str(file))}")
+    return DONE_IN_PART if site.remarks.problems else 0
+
+
+def _write_new(file: Path, text: str) -> None:
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with file.open("x") as out:
+            out.write(text)
+    except OSError as error:
+        raise UsageError(f"Cannot write {file}: {error.strerror}. Name another file.") from None
 
 
 @command.command("check")

@@ -1,79 +1,55 @@
-"""Jobs that did real work, but so little that a smaller GPU would have done."""
-
-from typing import Annotated, ClassVar
+from typing import ClassVar
 
 import polars as pl
-from msgspec import Meta
 
 from gputally.model.units import Amount, Gib, Hours, Percent
-from gputally.rules import frame
-from gputally.rules.conditions import Condition, Quantity
-from gputally.rules.rule import Finding, NoticeColumn, Rule, hours_text
+from gputally.rules import columns, frame
+from gputally.rules.columns import column
+from gputally.rules.rule import Conditions, Rule
 
-# Rounded before they are compared, as Job Defense Shield does, so that the same jobs are found.
-_GPU_MEM = Quantity(frame.rounded(frame.GPU_MEM_GIB.value, 1), frame.GPU_MEM_GIB.if_unknown)
-_HOST_MEM_PER_GPU = Quantity(
-    frame.rounded(frame.HOST_MEM_GIB.value) / frame.GPUS.value, frame.HOST_MEM_GIB.if_unknown
-)
-_CPU_PCT = Quantity(frame.rounded(frame.CPU_PCT.value, 1), frame.CPU_PCT.if_unknown)
-
-
-def _whole(name: str, finding: Finding) -> str:
-    return "" if finding[name] is None else str(round(finding[name]))
-
-
-_ID = NoticeColumn("JobID", lambda job: job["id"])
+_GPU_MEM = frame.GPU_MEM_GIB.made(lambda gib: frame.rounded(gib, 1))
+_HOST_MEM_PER_GPU = frame.MEM_USED.made(lambda gib: gib / frame.GPUS.value)
+_CPU_PCT = frame.CPU_PCT.made(lambda pct: frame.rounded(pct, 1))
 _FIGURES = (
-    NoticeColumn(
-        "GPU-Util",
-        lambda job: str(round(job["util_pct"], None if job["util_pct"] > 0.5 else 1)),
-        "%",
-    ),
-    NoticeColumn("GPU-Mem-Used-Max", lambda job: _whole("mem_peak_gib", job), " GB"),
-    NoticeColumn("CPU-Mem-Used/GPU ", lambda job: _whole("host_mem_per_gpu_gib", job), " GB"),
-    NoticeColumn("Hours", lambda job: hours_text(job["hours"])),
+    column("GPU-Util", "util_pct", lambda pct: round(pct, None if pct > 0.5 else 1), "%"),
+    column("GPU-Mem-Used-Max", "mem_peak_gib", round, " GB"),
+    column("CPU-Mem-Used/GPU ", "host_mem_per_gpu_gib", round, " GB"),
+    columns.HOURS,
 )
 
 
 class GpuModelTooPowerful(Rule, frozen=True, kw_only=True):
+    """Jobs that did real work, but so little that a smaller GPU would have done."""
+
+    ABOUT_IDLE_GPUS: ClassVar = True
     TITLE: ClassVar = "GPU Model Too Powerful"
     SUBJECT: ClassVar = "Jobs with GPU Model Too Powerful"
-    MAIL_COLUMNS: ClassVar = (
-        _ID,
-        NoticeColumn("Cores", lambda job: f"{job['cpus']:g}" if job["cpus"] else "", numeric=True),
-        NoticeColumn("GPUs", lambda job: f"{job['gpus']:.4g}", numeric=True),
-        *_FIGURES,
-    )
-    LOG_COLUMNS: ClassVar = (
-        _ID,
-        NoticeColumn("Partition", lambda job: job["pool"] or ""),
-        *_FIGURES,
-    )
+    COST: ClassVar = "{gpu_hours:,.1f} GPU-hours on larger GPUs than the work needed"
+    CHANGE: ClassVar = "Ask for a smaller GPU, or a slice of one: `gputally rightsize` says which."
+    MAIL_COLUMNS: ClassVar = (columns.JOB_ID, columns.CORES, columns.GPUS, *_FIGURES)
+    MAIL_INDENT: ClassVar = 3
+    LOG_COLUMNS: ClassVar = (columns.JOB_ID, columns.PARTITION, *_FIGURES)
 
-    gpu_util_threshold: Percent
-    gpu_mem_usage_max: Gib | None = None
-    num_gpus: Amount | None = None
-    num_cores_per_gpu: Amount | None = None
-    cpu_mem_usage_per_gpu: Gib | None = None
-    cpu_util_threshold: Percent | None = None
-    gpu_hours_threshold: Hours = 0
-    gpu_util_target: Percent = 50
-    max_num_jobid_admin: Annotated[int, Meta(ge=1)] = 3
-    # From before Job Defense Shield 1.2, with their meaning then: jobs on one GPU only.
-    num_cores_threshold: Amount | None = None
-    gpu_mem_threshold: Gib | None = None
-    cpu_mem_threshold: Gib | None = None
+    gpu_util_threshold: Percent  # The most mean utilisation. A job at 0 is left to other rules.
+    gpu_mem_usage_max: Gib | None = None  # The most peak memory on any one GPU.
+    num_gpus: Amount | None = None  # The most GPUs.
+    num_cores_per_gpu: Amount | None = None  # The most CPUs for each GPU.
+    cpu_mem_usage_per_gpu: Gib | None = None  # The most host memory used for each GPU.
+    cpu_util_threshold: Percent | None = None  # The most CPU efficiency.
+    gpu_hours_threshold: Hours = 0  # An owner needs at least this many GPU-hours of such jobs.
+    gpu_util_target: Percent = 50  # Only for the mail.
+    num_cores_threshold: Amount | None = None  # Old key: the most CPUs, of jobs on one GPU.
+    gpu_mem_threshold: Gib | None = None  # Old key: GPU memory below this, of jobs on one GPU.
+    cpu_mem_threshold: Gib | None = None  # Old key: host memory below this, of jobs on one GPU.
 
-    def conditions(self) -> list[Condition | None]:
+    def conditions(self) -> Conditions:
         old_keys = (self.num_cores_threshold, self.gpu_mem_threshold, self.cpu_mem_threshold)
         one_gpu = 1 if any(key is not None for key in old_keys) else None
         cpu = _CPU_PCT.value
         return [
             frame.MINUTES.above("min_run_time", self.min_run_time),
-            frame.GPUS.above("has_gpus", 0),
-            frame.STATE.testing(
-                "not_out_of_memory", "is not", "out of memory", ~pl.col("out_of_memory")
-            ),
+            frame.HAS_GPUS,
+            frame.NOT_OUT_OF_MEMORY,
             frame.GPUS.at_most("num_gpus", one_gpu if self.num_gpus is None else self.num_gpus),
             frame.CPUS_PER_GPU.at_most("num_cores_per_gpu", self.num_cores_per_gpu),
             frame.CPUS.at_most("num_cores_threshold", self.num_cores_threshold),
@@ -89,19 +65,21 @@ class GpuModelTooPowerful(Rule, frozen=True, kw_only=True):
                 "cpu_was_used",
                 "is",
                 "above 0 and at most 100, or unmeasured",
-                cpu.is_null() | ((cpu > 0) & (cpu <= 100)),
+                cpu.is_null() | ((cpu > 0) & ((cpu <= 100) | frame.IS_POD)),
             ),
             _CPU_PCT.at_most("cpu_util_threshold", self.cpu_util_threshold),
         ]
 
-    def owner_conditions(self) -> list[Condition]:
-        return [frame.SUMMED_GPU_HOURS.at_least("gpu_hours_threshold", self.gpu_hours_threshold)]
+    def owner_conditions(self) -> Conditions:
+        hours = frame.of_owner("gpu_hours")
+        return [hours.at_least("gpu_hours_threshold", self.gpu_hours_threshold)]
 
     def values(self) -> dict[str, pl.Expr]:
         return {"mem_peak_gib": _GPU_MEM.value, "host_mem_per_gpu_gib": _HOST_MEM_PER_GPU.value}
 
     def placeholders(self) -> dict[str, object]:
-        return {
+        listed = {"PARTITIONS": ",".join(self.partitions)}
+        return (listed if self.partitions and "*" not in self.partitions else {}) | {
             "TARGET": self.gpu_util_target,
             "GPU-UTIL": self.gpu_util_threshold,
             "CORES-PER-GPU": _first(self.num_cores_per_gpu, self.num_cores_threshold),

@@ -1,0 +1,33 @@
+"""What a run is for. Idle time means something else in a server than in a batch job."""
+
+from enum import StrEnum
+
+from gputally.model.runs import Run
+
+# Open OnDemand's sessions, and salloc's default name.
+INTERACTIVE_NAMES = ("sys/dashboard", "interactive")
+_NOTEBOOK_LABELS = ("notebook-name", "hub.jupyter.org/username", "hub.jupyter.org/servername")
+_SERVING_KINDS = frozenset(
+    "Deployment StatefulSet ReplicaSet DaemonSet Rollout InferenceService LLMInferenceService "
+    "LeaderWorkerSet RayService Service Configuration Revision".split()
+)
+
+
+class Purpose(StrEnum):
+    BATCH = "batch"
+    INTERACTIVE = "interactive"
+    SERVING = "serving"
+
+
+def purpose_of(run: Run) -> Purpose:
+    if run.container is None:
+        named = (run.name or "").startswith(INTERACTIVE_NAMES)
+        return Purpose.INTERACTIVE if named else Purpose.BATCH
+    labels = run.labels or {}
+    if (
+        run.kind == "Notebook"
+        or labels.get("component") == "singleuser-server"
+        or any(key in labels for key in _NOTEBOOK_LABELS)
+    ):
+        return Purpose.INTERACTIVE
+    return Purpose.SERVING if run.kind in _SERVING_KINDS else Purpose.BATCH

@@ -1,0 +1,131 @@
+"""A first config, for the cluster that is found."""
+
+import json
+import re
+import textwrap
+from collections import Counter
+
+from gputally.model.fleet import Node, Snapshot
+from gputally.model.runs import Sharing
+from gputally.model.units import counted
+from gputally.reports.entries import DEFAULTS_FILE
+from gputally.reports.site import Site
+from gputally.rules.policies.cancel_zero_gpu_jobs import SAFE_ENTRY
+
+_OVER_SHARE = 1.5  # A job may take this many times its GPUs' share of a node before it is told.
+_MAIL = """\
+# To mail people, fill these in and run `gputally alerts --send` from cron.
+# `gputally alerts --preview` shows the mails first.
+# sender: hpc@example.org
+# reply-to: help@example.org
+# email-domain-name: "@example.org"
+# smtp-server: localhost
+# violation-logs-path: /var/lib/gputally/violations
+"""
+_KUBERNETES = """\
+# Kubernetes does not record who made a workload. Name the labels or annotations that say so.
+# kubernetes:
+#   owner-keys: [example.org/owner]
+"""
+
+
+def initial_config(site: Site) -> str:
+    snapshots = site.snapshots(required=False)
+    systems = {snapshot.system for snapshot in snapshots}
+    found = [line for snapshot in snapshots for line in _described(snapshot)]
+    parts = [
+        _comment(
+            "Written by `gputally config init`. Check changes with `gputally config check`.",
+            *(found or ["No cluster was found, so these are only the defaults."]),
+        ),
+        _sources(site, snapshots),
+        _MAIL,
+        _KUBERNETES if "kubernetes" in systems else "",
+        _comment(
+            "Each key below is an entry of the rule that it names; docs/rules.md has them all. Any "
+            "entry can be narrowed with cluster, partitions, groups (accounts or namespaces), "
+            "selector (pod labels) and excluded_users, and copied to admin_emails."
+        ),
+        DEFAULTS_FILE.read_text(),
+        *(entry for snapshot in snapshots for entry in _shape_entries(snapshot)),
+        SAFE_ENTRY,
+    ]
+    return "\n".join(filter(None, parts))
+
+
+def _comment(*paragraphs: str) -> str:
+    lines = (line for each in paragraphs for line in textwrap.wrap(each, 96))
+    return "".join(f"# {''.join(filter(str.isprintable, line))}\n" for line in lines)
+
+
+def _described(snapshot: Snapshot) -> list[str]:
+    models: Counter[str] = Counter()
+    for stock in (stock for node in snapshot.nodes for stock in node.stocks):
+        models[stock.model or "GPU"] += stock.total
+    offer = ", ".join(f"{count:,} {model}" for model, count in models.most_common()) or "no GPUs"
+    nodes = counted(sum(bool(node.stocks) for node in snapshot.nodes), "node")
+    return [f"Found {snapshot.cluster or 'a cluster'} ({snapshot.system}): {offer} on {nodes}."]
+
+
+def _sources(site: Site, snapshots: list[Snapshot]) -> str:
+    settings = site.settings
+    lines = [f"cluster: {json.dumps(settings.cluster)}"] if settings.cluster else []
+    lines += [f"kubeconfig: {json.dumps(settings.kubeconfig)}"] if settings.kubeconfig else []
+    if settings.prometheus and not {"@", "?"} & set(settings.prometheus):  # Those hold secrets.
+        return "\n".join([*lines, f"prometheus: {json.dumps(settings.prometheus)}", ""])
+    only_slurm = all(snapshot.system == "slurm" for snapshot in snapshots)
+    without = "only ended jobs with a Jobstats summary are" if only_slurm else "no pod is"
+    lines += [f"# Without Prometheus, {without} judged.", "# prometheus: http://prometheus:9090"]
+    return "\n".join([*lines, ""])
+
+
+def _shape_entries(snapshot: Snapshot) -> list[str]:
+    """The rules whose thresholds follow from a node's size, for each pool of like nodes."""
+    shapes: dict[str, set[tuple[float, float, float] | None]] = {}
+    for node in (node for node in snapshot.nodes if node.stocks):
+        for pool in node.pools:
+            shapes.setdefault(pool, set()).add(_shape(node))
+    pools: dict[tuple[float, float, float], list[str]] = {}
+    for pool, own in shapes.items():
+        if len(own) == 1 and (shape := next(iter(own))):
+            pools.setdefault(shape, []).append(pool)
+    entries = []
+    for (gpus, cpus, gib), names in pools.items():
+        where = [f"cluster: {json.dumps(snapshot.cluster)}"] if snapshot.cluster else []
+        where += [f"partitions: {json.dumps(names)}", "min_run_time: 1h"]
+        cores, memory = max(1, int(cpus / gpus)), max(1, int(gib / gpus))
+        rules = {
+            "too-many-cores-per-gpu": [
+                f"cores_per_gpu_target: {cores}",
+                f"cores_per_gpu_limit: {cores * _OVER_SHARE:g}",
+                "gpu_hours_threshold: 24",
+            ],
+            "too-much-cpu-mem-per-gpu": [
+                f"cpu_mem_per_gpu_target: {memory}",
+                f"cpu_mem_per_gpu_limit: {memory * _OVER_SHARE:g}",
+                "mem_eff_thres: 0.8",
+                "gpu_hours_threshold: 24",
+            ],
+        }
+        if snapshot.system == "slurm":
+            rules["multinode-gpu-fragmentation"] = [f"gpus_per_node: {gpus:g}"]
+        suffix = re.sub(r"[^\w.-]", "-", "-".join(filter(None, (snapshot.cluster, names[0]))))
+        entries.append(
+            _comment(
+                f"A node of {', '.join(names)} has {gpus:g} GPUs, {cpus:g} CPUs, {gib:.0f} GiB."
+            )
+            + "".join(
+                f"{rule}-{suffix}:\n" + "".join(f"  {line}\n" for line in where + keys)
+                for rule, keys in rules.items()
+            )
+        )
+    return entries
+
+
+def _shape(node: Node) -> tuple[float, float, float] | None:
+    """None where a share says nothing: a node with one GPU, or with cards that are divided."""
+    gpus = sum(stock.total for stock in node.stocks)
+    whole = all(stock.sharing is Sharing.NONE for stock in node.stocks)
+    if not (whole and gpus > 1 and node.cpus and node.mem_gib):
+        return None
+    return gpus, node.cpus, round(node.mem_gib)

@@ -1,0 +1,157 @@
+"""What the rules judge: runs with their figures, cards in use, and faults."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import polars as pl
+from msgspec.structs import replace
+
+from gputally.model.fleet import Snapshot
+from gputally.model.runs import Phase, Run
+from gputally.model.scheduler import RunQuery
+from gputally.model.units import SECONDS_PER_HOUR, SECONDS_PER_MINUTE
+from gputally.model.usage import Usage
+from gputally.model.window import Window
+from gputally.reports.connect.telemetry import connect
+from gputally.reports.measure import measure
+from gputally.reports.site import Site
+from gputally.rules import OPERATORS
+from gputally.rules.frame import Schema, run_table
+from gputally.rules.history import History
+
+_FRESH_SECONDS = 600
+_CARD_SCHEMA: Schema = dict.fromkeys(
+    ("card_util_pct", "card_mem_gib", "vacant_minutes"), pl.Float64()
+)
+_FAULT_SCHEMA: Schema = dict.fromkeys(
+    ("card", "fault", "severity", "detail", "action"), pl.String()
+)
+
+Rows = list[tuple[Run, tuple[Any, ...]]]
+
+
+def history_of(site: Site, runs: Sequence[Run], *, clip_start: bool = False) -> History:
+    return History.of(
+        runs,
+        partial(usages, site),
+        renamed_pools=site.settings.partition_renamings,
+        window=site.window,
+        clip=clip_start,
+    )
+
+
+def usages(site: Site, runs: Sequence[Run], last_seconds: float | None) -> list[Usage]:
+    window = site.window
+    if site.settings.use_external_db:
+        from gputally.reports.connect.jobstats import add_external_summaries
+
+        add_external_summaries(site, runs)
+    if last_seconds is not None:
+        end = min(site.now, window.end) if window else site.now
+        return measure(site, runs, window=Window(end - last_seconds, end), hosts=False)
+    pods = [run for run in runs if run.container]
+    if not pods:
+        return measure(site, runs)
+    # A pod may be older than the telemetry, so it is judged on the window alone.
+    of_pods = iter(measure(site, pods, window=window))
+    of_jobs = iter(measure(site, [run for run in runs if not run.container]))
+    return [next(of_pods if run.container else of_jobs) for run in runs]
+
+
+def stray_cards(site: Site) -> History:
+    """Those that `gpus` calls in use and not allocated."""
+    from gputally.model.readings import Reading
+    from gputally.model.telemetry import Query
+    from gputally.reports.gpus import STRAY, device_rows
+    from gputally.reports.health import ask_if_known
+
+    rows: Rows = []
+    if telemetry := site.source(connect):
+        wanted = {Reading.BUSY_PCT, Reading.MEM_USED_GIB, Reading.MEM_TOTAL_GIB, Reading.HELD}
+        latest = telemetry.latest(Query(readings=frozenset(wanted)))
+        snapshots = ask_if_known(site, lambda each: each.snapshots())
+        cards, instances, _ = device_rows(latest, snapshots, site.now)
+        strays = [
+            row
+            for row in (*cards, *instances)
+            if row["status"] == STRAY and "instances" not in row
+            if site.offline or row.get("sampled_at", 0) > site.now - _FRESH_SECONDS
+        ]
+        vacated = _vacated_at(site) if strays else {}
+        for row in strays:
+            place = [row["node"], row["index"], row["instance"]]
+            name = "/".join(str(part) for part in place if part is not None)
+            run = _stand_in(name, row["node"], row["cluster"], row["model"], snapshots)
+            vacant = None
+            if vacated is not None:
+                vacant = (site.now - vacated.get(row["node"], 0)) / SECONDS_PER_MINUTE
+            rows.append((run, (row["util_pct"], row["mem_used_gib"], vacant)))
+    return _history(site, rows, _CARD_SCHEMA)
+
+
+def faults(site: Site) -> History:
+    from gputally.analysis.roster import Roster
+    from gputally.reports.health import examine
+
+    rows: Rows = []
+    if site.source(connect):
+        examined = examine(site)
+        roster = Roster(examined.snapshots)
+        for finding in examined.outcome.findings:
+            device, listed = finding.device, roster.find(finding.device)
+            node = listed.node.name if listed else device.node
+            name = "/".join(str(part) for part in (node, device.index) if part is not None) or "all"
+            fault = f"{finding.check} {finding.code}"
+            told = (name, fault, str(finding.severity), finding.detail, finding.action)
+            snapshots = [listed.snapshot] if listed else []
+            rows.append((_stand_in(name, node, device.cluster, device.model, snapshots), told))
+            rows += [(hit.run, told) for hit in examined.tenancy.hit_by(finding) if hit.run]
+    return _history(site, rows, _FAULT_SCHEMA)
+
+
+def _vacated_at(site: Site) -> dict[str, float] | None:
+    """When a run last gave up GPUs on each node; None if that could not be read."""
+    from gputally.reports.health import ask_if_known
+
+    query = RunQuery(window=Window(site.now - SECONDS_PER_HOUR, site.now), detailed=False)
+    failures = len(site.remarks.problems)
+    runs = ask_if_known(site, lambda each: each.history(query))
+    ends = sorted((run.ended_at, run.nodes) for run in runs if run.ended_at and run.gpus != 0)
+    vacated = {node: end for end, nodes in ends for node in nodes}
+    return vacated if len(site.remarks.problems) == failures else None
+
+
+def _stand_in(
+    name: str, node: str | None, cluster: str | None, model: str | None, snapshots: list[Snapshot]
+) -> Run:
+    """A card in the shape of a run, so that the same filters and notices serve it."""
+    run = Run(
+        system="",
+        cluster=cluster,
+        scheduler=None,
+        id=name,
+        raw_id=name,
+        workload=name,
+        kind="GPU",
+        name=model,
+        owner=OPERATORS,
+        phase=Phase.HOLDING,
+        nodes=(node,) if node else (),
+        gpus=1,
+    )
+    for snapshot in snapshots:
+        for each in (each for each in snapshot.nodes if each.name == node):
+            return replace(run, system=snapshot.system, cluster=snapshot.cluster, pools=each.pools)
+    return run
+
+
+def _history(site: Site, rows: Rows, schema: Schema) -> History:
+    runs = [run for run, _ in rows]
+    table = run_table(runs).hstack(pl.DataFrame([more for _, more in rows], schema, orient="row"))
+    return History(
+        table,
+        lambda places: [runs[place] for place in places],
+        partial(usages, site),
+        renamed_pools=site.settings.partition_renamings,
+    )

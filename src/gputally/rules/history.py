@@ -1,0 +1,95 @@
+"""The runs that rules judge, with their figures, each of which is fetched at most once."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Self
+
+import polars as pl
+
+from gputally.model.runs import Run
+from gputally.model.usage import Usage
+from gputally.model.window import Window
+from gputally.rules.frame import FIGURE_SCHEMA, GPU_HOURS, HOURS, IS_POD, run_table, usage_frame
+
+# The second argument is how many seconds to look back; None means the whole run.
+Measure = Callable[[Sequence[Run], float | None], Sequence[Usage]]
+RunsAt = Callable[[Sequence[int]], list[Run]]
+
+
+class History:
+    def __init__(
+        self,
+        table: pl.DataFrame,
+        runs_at: RunsAt,
+        measure: Measure,
+        *,
+        renamed_pools: Mapping[str, str] | None = None,
+        window: Window | None = None,
+        clip: bool = False,
+    ) -> None:
+        """`table` has RUN_SCHEMA, and FIGURE_SCHEMA too where figures are known already.
+
+        A job counts with its whole time, or with `clip` from the window's start. A pod may live
+        for months, so it counts only within the window. Ratios are never cut.
+        """
+        start, elapsed = pl.col("started_at"), pl.col("elapsed_seconds")
+        outside = pl.lit(0.0)
+        if window:
+            before = pl.when(IS_POD | clip).then((window.start - start).clip(0))
+            after = pl.when(IS_POD).then((start + elapsed - window.end).clip(0))
+            outside = before.fill_null(0) + after.fill_null(0)
+        table = table.with_row_index("row").with_columns(seconds=(elapsed - outside).clip(0))
+        if renamed_pools:
+            table = table.with_columns(pl.col("pool").replace(dict(renamed_pools)))
+        self.frame = table.drop(FIGURE_SCHEMA, strict=False).with_columns(
+            hours=HOURS, gpu_hours=GPU_HOURS
+        )
+        self._runs_at = runs_at
+        self._measure = measure
+        self._figures: dict[float | None, pl.DataFrame] = {}
+        if "devices" in table.columns:
+            whole = ~IS_POD | (pl.col("seconds") == elapsed)
+            known = table.filter(pl.col("devices").is_not_null(), whole)
+            self._figures[None] = known.select("row", *FIGURE_SCHEMA)
+
+    @classmethod
+    def of(
+        cls,
+        runs: Sequence[Run],
+        measure: Measure,
+        *,
+        renamed_pools: Mapping[str, str] | None = None,
+        window: Window | None = None,
+        clip: bool = False,
+    ) -> Self:
+        def runs_at(rows: Sequence[int]) -> list[Run]:
+            return [runs[row] for row in rows]
+
+        table = run_table(runs)
+        return cls(table, runs_at, measure, renamed_pools=renamed_pools, window=window, clip=clip)
+
+    def runs(self, rows: Sequence[int] | None = None) -> list[Run]:
+        return self._runs_at(self.frame["row"].to_list() if rows is None else rows)
+
+    def figures(self, rows: pl.Series, last_seconds: float | None = None) -> pl.DataFrame:
+        """Of at least those rows, in no order."""
+        known = self._figures.get(last_seconds)
+        new = rows if known is None else rows.filter(~rows.is_in(known["row"].implode()))
+        if known is None or len(new):
+            runs = self._runs_at(new.to_list()) if len(new) else []
+            usages = self._measure(runs, last_seconds) if runs else []
+            fresh = new.to_frame("row").hstack(usage_frame(runs, usages))
+            known = fresh if known is None else pl.concat([known, fresh])
+            self._figures[last_seconds] = known
+        return known
+
+    def with_figures(self, part: pl.DataFrame, last_seconds: pl.Expr | None = None) -> pl.DataFrame:
+        """`part` is some rows of the frame. `last_seconds` is null for a whole run."""
+        if last_seconds is None or part.is_empty():
+            figures = self.figures(part["row"])
+        else:
+            groups = part.select("row", last=last_seconds).group_by("last")
+            figures = pl.concat(
+                rows.drop("last").join(self.figures(rows["row"], last), on="row")
+                for (last,), rows in groups
+            )
+        return part.join(figures, on="row", how="left", maintain_order="left")
