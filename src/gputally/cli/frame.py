@@ -28,7 +28,7 @@ _COMMON: dict[str, dict[str, Any]] = {
     "--cluster": {"metavar": "NAME", "multiple": True, "help": "A Slurm cluster or kube context."},
     "--kubeconfig": {"metavar": "FILE", "help": "In place of KUBECONFIG or ~/.kube/config."},
     "--prometheus": {"metavar": "URL", "help": "A server with Prometheus' query API."},
-    "--scrape": {"metavar": "URL", "multiple": True, "help": "An exporter's /metrics."},
+    "--scrape": {"metavar": "URL", "multiple": True, "help": "An exporter's /metrics, or auto."},
     "--from": {"metavar": "PATH", "multiple": True, "help": "Read saved output or a recording."},
     "--store": {"metavar": "PATH_OR_URL", "help": "An SQLite file, postgresql://..., or none."},
     "--server": {"metavar": "URL", "help": "Ask a running `gputally serve`."},

@@ -24,6 +24,8 @@ def updated(known: Run, later: Run) -> Run:
     """Only while a run holds its cards are they, and a pod's labels, known in full."""
     if known.started_at is None or later.started_at is None:
         return later
+    if known.container and known.phase is later.phase is Phase.ENDED:
+        return known  # A pod that is rebuilt from metrics has only a rough end.
     if later.phase is Phase.HOLDING and _detail(later) >= _detail(known):
         return later
     if _detail(later) > _detail(known):

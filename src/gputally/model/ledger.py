@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from gputally.model.calendar import Calendar
+from gputally.model.window import Window
+
 
 class Amounts(NamedTuple):
     """Seconds of physical cards, unless the name says otherwise."""
@@ -114,3 +117,14 @@ class Books(Struct):
         self.lines += other.lines
         self.demand += other.demand
         self.losses += other.losses
+
+
+class Account(Struct, kw_only=True):
+    """The books of all clusters over one window. Each line starts at one of the edges."""
+
+    books: Books
+    window: Window
+    edges: list[float]
+    calendar: Calendar
+    without_nodes: set[str | None]  # Clusters whose capacity is not known.
+    has_readings: bool  # Otherwise nothing is known of faults.

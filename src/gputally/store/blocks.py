@@ -4,7 +4,9 @@ A row for each bucket would take ten times the space, and most of a pass's time 
 """
 
 import io
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import cast
 
 import msgspec
 import polars as pl
@@ -26,7 +28,7 @@ _OF_RUNS = frozenset({*MEMORY, *HOST, *(each for each in Reading if each.endswit
 _PRESENT = ""  # In place of a reading: the device reported, though none of the ledger's readings.
 _LONGEST_BLOCK_SECONDS = 26 * SECONDS_PER_HOUR
 _BYTES_PER_CHUNK = 8 * 2**20
-_SHELVES_AT_A_GO = 4
+_SHELF_SECONDS_AT_A_GO = 6 * SECONDS_PER_HOUR
 _SPAN = list(Span.__struct_fields__)
 _SCHEMA = (
     {"device": pl.Int64} | dict.fromkeys(CHANNEL[1:], pl.String) | dict.fromkeys(_SPAN, pl.Float64)
@@ -54,19 +56,25 @@ class Blocks:
         if rows.is_empty():
             return
         slots = rows.select((_start // SLOT_SECONDS * SLOT_SECONDS).unique().sort())["start"]
-        hours = {self._store.calendar.around(slot, "hour") for slot in slots}
-        for hour in sorted(hours, key=lambda each: each.start):
-            inside = [slot for slot in slots if hour.start <= slot < hour.end]
-            packed = self._database.value(
-                "SELECT MAX(grain) FROM blocks WHERE cluster_id = ? AND since = ?",
-                (self._cluster.id, hour.start),
-            )
-            if packed or len(inside) * SLOT_SECONDS > hour.seconds / 2:
-                for shelves in self.batches():
-                    self._overwrite(_within(rows, hour), hour, FINE, shelves)
+        around = self._store.calendar.around
+        extent = Window(around(slots[0], "hour").start, around(slots[-1], "hour").end)
+        condition, values = self._choice(extent, None)
+        stored = self._database.rows(
+            f"SELECT DISTINCT since, until, grain FROM blocks WHERE {condition}", values
+        )
+        units = self._units(slots.to_list(), stored)
+        starts = pl.Series([window.start for window, _ in units])
+        rows = rows.with_columns(unit=starts.search_sorted(rows["start"], side="right") - 1)
+        untouched = []
+        for number, (window, grain) in enumerate(units):
+            if not any(window.overlap_seconds(since, until) for since, until, _ in stored):
+                untouched.append(number)
                 continue
-            for slot in (Window(start, start + SLOT_SECONDS) for start in inside):
-                self._overwrite(_within(rows, slot), slot, LOOSE, None)
+            own = rows.filter(pl.col("unit") == number).drop("unit")
+            for shelves in self.batches(window):
+                new = own.filter(self._shelf().is_in(shelves))
+                self._write(overwritten(self._read(window, shelves), new), window, grain, shelves)
+        self._insert(rows.filter(pl.col("unit").is_in(untouched)), units)
 
     def chunks(self, query: Query, window: Window) -> Iterator[Chunk]:
         devices, shelves, families = self._narrowed(query)
@@ -102,20 +110,43 @@ class Blocks:
         return None if since is None else float(since)
 
     def repack(
-        self, window: Window, grain: int, coarsen: Callable[[Chunk], Chunk] | None = None
+        self,
+        window: Window,
+        grain: int,
+        shelves: list[int],
+        coarsen: Callable[[Chunk], Chunk] | None = None,
     ) -> None:
         """The window's blocks become one for each shelf and family."""
-        ids = {device: number for number, device in self.devices.by_id.items()}
-        for shelves in self.batches():
-            rows = self._read(window, shelves)
-            if coarsen and not rows.is_empty():
-                rows = self._rows(coarsen(self._chunk(rows, window, frozenset(Reading))), ids)
-            self._write(rows, window, grain, shelves)
+        rows = self._read(window, shelves)
+        if coarsen and not rows.is_empty():
+            ids = {device: number for number, device in self.devices.by_id.items()}
+            rows = self._rows(coarsen(self._chunk(rows, window, frozenset(Reading))), ids)
+        self._write(rows, window, grain, shelves)
 
-    def batches(self) -> list[list[int]]:
-        """An hour of a large fleet is too much to hold at once."""
+    def batches(self, window: Window) -> list[list[int]]:
+        """The shelves in groups, since a long window of a large fleet is too much to hold."""
         shelves = sorted(set(self.devices.shelves.values()))
-        return [shelves[n : n + _SHELVES_AT_A_GO] for n in range(0, len(shelves), _SHELVES_AT_A_GO)]
+        size = max(1, int(_SHELF_SECONDS_AT_A_GO // window.seconds))
+        return [shelves[first : first + size] for first in range(0, len(shelves), size)]
+
+    def _units(
+        self, slots: list[float], stored: list[tuple[float, float, int]]
+    ) -> list[tuple[Window, int]]:
+        """The windows and grains of the blocks in which those slots belong."""
+        packed = [Window(since, until) for since, until, grain in stored if grain != LOOSE]
+        hours: defaultdict[Window, list[float]] = defaultdict(list)
+        hour = Window(0, 0)
+        for slot in slots:
+            hour = hour if slot < hour.end else self._store.calendar.around(slot, "hour")
+            hours[hour].append(slot)
+        units: dict[Window, int] = {}
+        for hour, inside in hours.items():
+            around = [each for each in packed if each.start <= hour.start < each.end]
+            if around or len(inside) * SLOT_SECONDS > hour.seconds / 2:
+                units[max([hour, *around], key=lambda each: each.seconds)] = FINE
+            else:
+                units |= {Window(slot, slot + SLOT_SECONDS): LOOSE for slot in inside}
+        return list(units.items())
 
     def _narrowed(self, query: Query) -> tuple[list[int] | None, set[int] | None, set[int]]:
         """Its devices, shelves and families. The first family shows which devices reported."""
@@ -123,29 +154,22 @@ class Blocks:
         shelves = None if devices is None else {self.devices.shelves[each] for each in devices}
         return devices, shelves, {0, *map(_family, query.readings)}
 
-    def _overwrite(
-        self, rows: pl.DataFrame, window: Window, grain: int, shelves: list[int] | None
-    ) -> None:
-        if shelves is not None:
-            rows = rows.filter(self._shelf().is_in(shelves))
-        self._write(overwritten(self._read(window, shelves), rows), window, grain, shelves)
-
-    def _write(
-        self, rows: pl.DataFrame, window: Window, grain: int, shelves: list[int] | None
-    ) -> None:
+    def _write(self, rows: pl.DataFrame, window: Window, grain: int, shelves: list[int]) -> None:
         condition, values = self._choice(window, shelves)
         self._database.run(f"DELETE FROM blocks WHERE {condition}", values)
+        self._insert(rows.with_columns(unit=0), [(window, grain)])
+
+    def _insert(self, rows: pl.DataFrame, units: list[tuple[Window, int]]) -> None:
         families = {each.value: _family(each) for each in Reading}
         parts = rows.with_columns(
             shelf=self._shelf(), family=pl.col("reading").replace_strict(families, default=0)
-        ).partition_by("shelf", "family", as_dict=True, include_key=False)
-        self._database.insert(
-            "blocks",
-            (
-                (self._cluster.id, window.start, *key, window.end, grain, _packed(part))
-                for key, part in parts.items()
-            ),
-        )
+        ).partition_by("unit", "shelf", "family", as_dict=True, include_key=False)
+        blocks = []
+        for (unit, shelf, family), part in parts.items():
+            window, grain = units[cast(int, unit)]
+            place = self._cluster.id, window.start, shelf, family
+            blocks.append((*place, window.end, grain, _packed(part)))
+        self._database.insert("blocks", blocks)
 
     def _shelf(self) -> pl.Expr:
         return pl.col("device").replace_strict(self.devices.shelves, return_dtype=pl.Int64)

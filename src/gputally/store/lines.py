@@ -94,6 +94,12 @@ class Lines:
             )
             self._post(chosen, [], sign="", scoped=False)
 
+    def oldest_hour(self) -> float | None:
+        hour = self._database.value(
+            "SELECT MIN(hour) FROM hour_totals WHERE cluster_id = ?", (self._cluster.id,)
+        )
+        return None if hour is None else float(hour)
+
     def merge_day(self, day: Window) -> None:
         """Its hours become one line for each run. The day's totals stay as they are."""
         database, values = self._database, (self._cluster.id, int(day.start))
@@ -175,11 +181,9 @@ class Lines:
             added = ", ".join(
                 f"{name} = {table}.{name} + excluded.{name}" for name in Amounts._fields
             )
-            # Days whose hours were merged have no hourly totals.
-            kept = f" AND day >= {int(self._cluster.state.daily_before)}" * (period == "hour")
             self._database.run(
                 f"INSERT INTO {table} SELECT cluster_id, {period}, key_id, {sums} FROM lines "
-                f"WHERE {scope}{chosen}{kept} GROUP BY 1, 2, 3 "
+                f"WHERE {scope}{chosen} GROUP BY 1, 2, 3 "
                 f"ON CONFLICT (cluster_id, {period}, key_id) DO UPDATE SET {added}",
                 values,
             )

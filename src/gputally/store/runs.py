@@ -5,7 +5,7 @@ from itertools import count
 
 from msgspec.structs import asdict, astuple, replace
 
-from gputally.model.fleet import Snapshot
+from gputally.model.fleet import Pool, Snapshot
 from gputally.model.identity import identity
 from gputally.model.runs import Grant, Phase, Run
 from gputally.model.usage import GpuUse, HostUse, Usage
@@ -90,14 +90,23 @@ class Runs:
         document = self._database.value(
             "SELECT document FROM snapshots WHERE cluster_id = ?", (self._cluster.id,)
         )
-        return self._store.decode(document, Snapshot) if document else None
+        if not document:
+            return None
+        snapshot = self._store.decode(document, Snapshot)
+        for pool in snapshot.pools:
+            pool.gpus = pool.gpus and {model or None: count for model, count in pool.gpus.items()}
+        return snapshot
+
+    def has_snapshot(self) -> bool:
+        statement = "SELECT 1 FROM snapshots WHERE cluster_id = ?"
+        return bool(self._database.value(statement, (self._cluster.id,)))
 
     def save_snapshot(self, snapshot: Snapshot) -> None:
         """Without what was true only for the collector's own user."""
         general = replace(
             snapshot,
             viewer=None,
-            pools=[replace(pool, barred_reason=None) for pool in snapshot.pools],
+            pools=[_general(pool) for pool in snapshot.pools],
             reservations=[replace(each, admits_viewer=False) for each in snapshot.reservations],
             runs=snapshot.runs and [_slim(replace(run, summary=None)) for run in snapshot.runs],
         )
@@ -158,6 +167,11 @@ def usages_of(store: Store, runs: Sequence[Run]) -> list[Usage | None]:
         text = database.value(f"SELECT {pairs} FROM usages WHERE run_id IN ({some})")
         found |= store.decode(f"{{{text or ''}}}", dict[int, Usage])
     return [found.get(row) for row in rows]
+
+
+def _general(pool: Pool) -> Pool:
+    gpus: dict[str | None, int] = {model or "": count for model, count in (pool.gpus or {}).items()}
+    return replace(pool, barred_reason=None, gpus=None if pool.gpus is None else gpus)
 
 
 def _slim(run: Run) -> Run:

@@ -41,9 +41,3 @@ def add_spells(store: Store, cluster: Cluster, spells: Iterable[Spell]) -> None:
         "UPDATE spells SET until = ? WHERE cluster_id = ? AND node = ? AND since = ?", longer
     )
     database.insert("spells", new)
-
-
-def forget_spells(store: Store, cluster: Cluster, before: float) -> None:
-    store.database.run(
-        "DELETE FROM spells WHERE cluster_id = ? AND until < ?", (cluster.id, before)
-    )

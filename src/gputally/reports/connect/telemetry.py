@@ -1,6 +1,7 @@
 """Opens telemetry, as the settings describe it, and cleans what it gives."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -10,6 +11,9 @@ from gputally.model.scheduler import Reply
 from gputally.model.telemetry import Chunk, Endpoint, Feed, Latest, Query, RawSeries, Telemetry
 from gputally.model.window import Window
 from gputally.reports.site import Site
+
+if TYPE_CHECKING:
+    from gputally.sources.telemetry.feed import ExporterFeed
 
 NO_TELEMETRY = (
     "Name a Prometheus server with --prometheus URL, an exporter with --scrape URL, or a saved "
@@ -21,23 +25,28 @@ def connect(site: Site) -> Telemetry | None:
     """What the settings name. Use `site.source(connect)`, so that it is opened once."""
     if site.stored:
         return site.stored.telemetry()
+    feed = site.source(open_feed)
+    return cleaned(feed, site) if feed else None
+
+
+def open_feed(site: Site) -> "ExporterFeed | None":
     settings, saved = site.settings, site.saved("telemetry")
     if not (settings.prometheus or settings.scrape or saved):
         return None
+    from gputally.reports.connect.exporters import exporter_urls
     from gputally.sources.telemetry.feed import ExporterFeed
     from gputally.sources.telemetry.settings import TelemetrySettings
 
-    feed = ExporterFeed(
+    return ExporterFeed(
         site.config.section("telemetry", TelemetrySettings),
         site.remarks,
         site.now,
         prometheus=settings.prometheus,
-        exporters=settings.scrape,
+        exporters=exporter_urls(site),
         saved=saved,
         timeout=settings.timeout,
         progress=site.progress,
     )
-    return cleaned(feed, site)
 
 
 def connect_or_local(site: Site) -> Telemetry | None:

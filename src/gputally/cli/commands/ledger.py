@@ -1,0 +1,27 @@
+import click
+
+from gputally.cli.frame import reporting
+from gputally.model.calendar import Period
+from gputally.model.report import Report
+from gputally.reports.ledger import GROUPINGS, ledger_report
+from gputally.reports.site import Site
+
+
+@click.command("ledger")
+@click.option("--by", type=click.Choice(GROUPINGS), default="cluster", help="A row for each.")
+@click.option(
+    "--every", type=click.Choice(["day", "week", "month"]), help="Also give it as a series."
+)
+@reporting()
+def command(site: Site, by: str, every: Period | None) -> Report:
+    """Where every GPU-hour went, and what it cost.
+
+    \b
+    capacity        = unavailable + free + stranded + held
+    held + borrowed = used + unused + unmeasured
+
+    \b
+    gputally ledger --by owner --since 30d
+    gputally ledger --by group --every month --since 2026-01-01 -o csv
+    """
+    return ledger_report(site, by=by, every=every)

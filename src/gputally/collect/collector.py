@@ -1,0 +1,333 @@
+"""A pass: from where each cluster was left, up to now."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+
+from msgspec import Struct
+
+from gputally.analysis.health.limits import Limits
+from gputally.analysis.ledger.draw import widened
+from gputally.analysis.ledger.spells import OBSERVED_SECONDS
+from gputally.collect import retention, windows
+from gputally.collect.keeper import Keeper
+from gputally.collect.readings import Readings
+from gputally.collect.settings import CollectSettings
+from gputally.collect.sightings import Sighting, histories, sight
+from gputally.model.errors import SourceError
+from gputally.model.progress import Progress, silent
+from gputally.model.remarks import Remarks
+from gputally.model.runs import Run
+from gputally.model.scheduler import Scheduler
+from gputally.model.telemetry import Telemetry
+from gputally.model.units import SECONDS_PER_DAY, SECONDS_PER_HOUR, duration_text
+from gputally.model.window import Window, iso_utc
+from gputally.store.leases import Leases
+from gputally.store.lines import Lines
+from gputally.store.runs import Runs
+from gputally.store.store import NO_SCHEDULER, Store
+
+_ACCOUNTING_LAG_SECONDS = 300
+# Looking back for what came late may take a twentieth of the time; a quick look is always had.
+_REVIEW_SHARE = 1 / 20
+_QUICK_REVIEW_SECONDS = 1.0
+
+
+class Sources(Struct):
+    schedulers: Sequence[Scheduler]
+    telemetry: Telemetry | None
+    remarks: Remarks  # Those that the sources were opened with.
+    fleeting: bool = False  # The telemetry is scraped, so the past cannot be asked for again.
+    name: str | None = None  # For the cluster, where there is no scheduler to name it.
+
+
+class Outcome(Struct, kw_only=True):
+    cluster: str
+    system: str
+    status: str  # ok, standby or failed.
+    detail: str | None = None
+    collected: Window | None = None
+    added_seconds: float = 0
+    buckets: int = 0
+
+
+class Collector:
+    def __init__(
+        self,
+        store: Store,
+        settings: CollectSettings | None = None,
+        *,
+        limits: Limits | None = None,
+        clock: Callable[[], float] = time.time,
+        progress: Progress = silent,
+    ) -> None:
+        self.store = store
+        self.settings = settings or CollectSettings()
+        self.limits = limits or Limits()
+        self.leases = Leases(store, self.settings.lease)
+        self.progress = progress
+        self._clock = clock
+
+    def holding_leases(self) -> AbstractContextManager[None]:
+        return self.leases.kept()
+
+    def run_once(
+        self, sources: Sources, *, since: float | None = None, until: float | None = None
+    ) -> list[Outcome]:
+        with self.holding_leases():
+            return self.run_pass(sources, self._clock(), since=since, until=until)
+
+    def run_pass(
+        self,
+        sources: Sources,
+        now: float,
+        *,
+        since: float | None = None,
+        until: float | None = None,
+        days: float = 7,
+    ) -> list[Outcome]:
+        """Inside `holding_leases`. Without `since`, a new cluster is filled for the last `days`."""
+        end = now if until is None else min(now, until)
+        wanted = Window(max(0, end - days * SECONDS_PER_DAY) if since is None else since, end)
+        return _Pass(self, sources, now, wanted, insists=since is not None).run()
+
+
+class _Pass:
+    def __init__(
+        self, collector: Collector, sources: Sources, now: float, wanted: Window, *, insists: bool
+    ) -> None:
+        self._collector = collector
+        self._settings = collector.settings
+        self._sources = sources
+        self._remarks = sources.remarks
+        self._now = now
+        self._wanted = wanted
+        self._insists = insists  # Its start was asked for, and is not just the default.
+        self._began = time.monotonic()
+        self._keepers: list[Keeper] = []
+        self._before: dict[Keeper, Window | None] = {}
+        self._others: list[Sighting] = []
+        self._outcomes: list[Outcome] = []
+        self._readings = sources.telemetry and Readings(
+            sources.telemetry, self._remarks, self._others
+        )
+
+    def run(self) -> list[Outcome]:
+        for scheduler in self._sources.schedulers:
+            found = sight(scheduler, self._remarks)
+            if not found or "all" in scheduler.clusters:
+                found += self._in_accounting_only(scheduler, found)
+            for sighting in found:
+                self._admit(scheduler.system, sighting.name, sighting)
+        if not self._sources.schedulers:
+            self._admit(NO_SCHEDULER, self._sources.name, None)
+        forward, backward = self._plan()
+        with self._collector.progress("Collecting", len(forward) + len(backward)) as advance:
+            for step in forward:
+                self._step(step, [(k, self._ahead(k, step)) for k in self._keepers])
+                advance()
+            for step in backward:
+                self._step(step, [(k, self._behind(k, step)) for k in self._keepers])
+                advance()
+        self._review(resumed=len(forward) > 1)
+        for keeper in self._keepers:
+            keeper.redraw()
+            retention.thin(keeper, self._settings)
+            self._finish(keeper)
+        return self._outcomes
+
+    def _in_accounting_only(self, scheduler: Scheduler, found: list[Sighting]) -> list[Sighting]:
+        """Clusters without a controller that answers are known by their jobs."""
+        names = {each.name for each in found}
+        stored = [c for c in self._collector.store.clusters() if c.system == scheduler.system]
+        start = max((each.state.reached_at or 0 for each in stored), default=0)
+        recent = Window(
+            max(self._wanted.start, min(start, self._wanted.end) - 3600), self._wanted.end
+        )
+        with self._remarks.tolerating(scheduler.system):
+            listed = histories(scheduler, self._wanted if self._insists else recent, names)
+            return [Sighting(scheduler, name, None) for name in listed if name not in names]
+        return []
+
+    def _admit(self, system: str, name: str | None, sighting: Sighting | None) -> None:
+        store, leases = self._collector.store, self._collector.leases
+        cluster = store.cluster(system, name)
+        holder = leases.take(cluster)
+        cluster = store.cluster(system, name)  # Its last holder may have just got further.
+        status, detail = "standby", f"It is being collected by {holder}."
+        if not holder and (ahead := (cluster.state.reached_at or 0) - self._now) > 0:
+            status = "failed"
+            detail = (
+                f"This machine's clock is {duration_text(ahead)} behind the latest collection of "
+                f"{cluster.label}, {iso_utc(self._now + ahead)}. Nothing is written until it has "
+                "caught up; if it is wrong, set it."
+            )
+            self._remarks.problem("clock", detail)
+        elif not holder:
+            limits = self._collector.limits
+            keeper = Keeper(store, leases, cluster, sighting, limits, self._remarks, self._now)
+            self._keepers.append(keeper)
+            self._before[keeper] = cluster.collected
+            return
+        self._others += [sighting] if sighting else []
+        self._outcomes.append(
+            Outcome(
+                cluster=cluster.label,
+                system=system,
+                status=status,
+                detail=detail,
+                collected=cluster.collected,
+            )
+        )
+
+    def _plan(self) -> tuple[list[Window], list[Window]]:
+        """What is collected stays in one piece, so it grows only at its two ends."""
+        if not self._keepers:
+            return [], []
+        wanted, seconds = self._wanted, min(keeper.step_seconds for keeper in self._keepers)
+        reached = min(keeper.state.reached_at or wanted.start for keeper in self._keepers)
+        first = max(keeper.state.first_at or 0 for keeper in self._keepers)
+        earlier = self._insists and wanted.start < first
+        return (
+            windows.steps(Window(reached, wanted.end), seconds) if reached < wanted.end else [],
+            windows.steps(Window(wanted.start, first), seconds)[::-1] if earlier else [],
+        )
+
+    def _ahead(self, keeper: Keeper, step: Window) -> Window:
+        return Window(keeper.state.reached_at or max(step.start, self._wanted.start), step.end)
+
+    def _behind(self, keeper: Keeper, step: Window) -> Window:
+        return Window(step.start, keeper.state.first_at or 0)
+
+    def _step(self, step: Window, parts: list[tuple[Keeper, Window]]) -> None:
+        due = {keeper: own for keeper, own in parts if own.seconds > 0 and not keeper.stuck}
+        if not due:
+            return
+        current = step.end == self._now
+        first = any(keeper.state.reached_at != own.start for keeper, own in due.items())
+        start = widened(step).start if first else step.start - _ACCOUNTING_LAG_SECONDS
+        start = min([start, *filter(None, (keeper.state.unlisted_from for keeper in due))])
+        end = min(self._now, widened(step).end)
+        for keeper, runs in self._listed(list(due), Window(start, end)):
+            self._take(keeper, runs, due, current=current)
+        going = [keeper for keeper in due if not keeper.stuck]
+        if self._readings and (reading := list(due) if self._sources.fleeting else going):
+            late = widened(step).start if first else step.start - self._settings.late_samples
+            until = self._now + 1
+            if all(own.end == keeper.state.first_at for keeper, own in due.items()):
+                until = widened(Window(step.end, step.end)).start  # The rest was read before.
+            elif step.end == self._wanted.end:
+                step = Window(step.start, end)
+            self._readings.read(reading, [Window(late, step.end + current)], until)
+            for keeper in going if self._readings.failed and not self._sources.fleeting else ():
+                keeper.state.unread = windows.joined([*keeper.state.unread, Window(late, step.end)])
+        for keeper in going:
+            keeper.extend(due[keeper])
+
+    def _listed(
+        self, keepers: list[Keeper], window: Window
+    ) -> Iterator[tuple[Keeper, list[Run] | None]]:
+        """One request for all clusters of a scheduler. None where it failed."""
+        for scheduler in self._sources.schedulers:
+            own = [k for k in keepers if k.sighting and k.sighting.scheduler is scheduler]
+            if not own:
+                continue
+            before, found = set(self._remarks.problems), None
+            try:
+                found = histories(scheduler, window, [keeper.cluster.name for keeper in own])
+            except SourceError as error:
+                self._remarks.problem(scheduler.system, str(error))
+            # One of several clusters can fail alone, and must not pass for having had no runs.
+            doubts = [each for each in self._remarks.problems if each not in before or len(own) > 1]
+            for keeper in own:
+                name = keeper.cluster.name
+                blamed = any(str(name) in each.message for each in doubts)
+                missing = found is None or (name not in found and blamed)
+                yield keeper, None if missing or found is None else found.get(name, [])
+
+    def _take(
+        self, keeper: Keeper, runs: list[Run] | None, due: dict[Keeper, Window], *, current: bool
+    ) -> None:
+        assert keeper.sighting
+        snapshot, state = keeper.sighting.snapshot, keeper.state
+        seen_now = current and snapshot is not None and snapshot.runs is not None
+        if runs is None:
+            # Without accounting the queue still shows what runs; the rest is made up for later.
+            if not (
+                seen_now
+                and (
+                    due[keeper].seconds <= OBSERVED_SECONDS
+                    or not (keeper.cluster.collected or self._insists)
+                )
+            ):
+                keeper.stuck = True
+                return
+            due[keeper] = Window(state.reached_at or self._now - 1, self._now)
+            state.unlisted_from = state.unlisted_from or due[keeper].start
+        else:
+            state.unlisted_from = None
+        keeper.take_runs(keeper.sighting.runs(runs or []), all_open=seen_now)
+
+    def _review(self, *, resumed: bool) -> None:
+        """Looks again at what was collected before, for what came late or could not be read."""
+        began, keepers = time.monotonic(), []
+        look_back = self._wanted.end - self._settings.look_back * SECONDS_PER_DAY
+        asked = self._insists and not resumed
+        start = self._wanted.start if asked else look_back
+        for keeper in self._keepers:
+            state = keeper.state
+            rested = (self._now - state.reviewed_at) * _REVIEW_SHARE >= state.review_seconds
+            due = asked or rested or state.review_seconds < _QUICK_REVIEW_SECONDS
+            keepers += [keeper] if due and self._before[keeper] and not keeper.stuck else []
+        earlier = [own for keeper in keepers if (own := self._before[keeper])]
+        for window in windows.joined(earlier, Window(start, self._wanted.end)):
+            for step in windows.steps(window, 4 * min(each.step_seconds for each in keepers)):
+                for keeper, runs in self._listed(keepers, step):
+                    if runs and keeper.sighting:
+                        keeper.take_runs(keeper.sighting.runs(runs), all_open=False)
+            for keeper in keepers:
+                hours = Lines(keeper.store, keeper.cluster).unsampled_hours(window)
+                gaps = (Window(hour, hour + SECONDS_PER_HOUR) for hour in hours if self._readings)
+                keeper.state.unread = windows.joined([*keeper.state.unread, *gaps])
+        self._read_again()
+        for keeper in self._keepers:
+            keeper.redraw()
+        for keeper in keepers:
+            keeper.state.reviewed_at = self._now
+            keeper.state.review_seconds = time.monotonic() - began
+
+    def _read_again(self) -> None:
+        for keeper in self._keepers:
+            state = keeper.state
+            kept = Window(state.hourly_before, self._now + 1)
+            state.unread = [] if self._sources.fleeting else windows.joined(state.unread, kept)
+        readings = self._readings
+        unread = windows.joined(each for keeper in self._keepers for each in keeper.state.unread)
+        for window in unread:
+            for step in windows.steps(window, min(each.step_seconds for each in self._keepers)):
+                if readings and not readings.failed:
+                    readings.read(self._keepers, [step], self._now + 1)
+                for keeper in self._keepers if readings and not readings.failed else ():
+                    keeper.state.unread = windows.without(keeper.state.unread, step)
+
+    def _finish(self, keeper: Keeper) -> None:
+        cluster, state, before = keeper.cluster, keeper.state, self._before[keeper]
+        with keeper.writing():
+            if keeper.sighting and keeper.sighting.snapshot:
+                Runs(keeper.store, cluster).save_snapshot(keeper.sighting.snapshot)
+            state.passed_at, state.pass_seconds = self._now, time.monotonic() - self._began
+            state.problems = self._remarks.problems
+        after = cluster.collected
+        self._outcomes.append(
+            Outcome(
+                cluster=cluster.label,
+                system=cluster.system,
+                status="failed" if keeper.stuck else "ok",
+                detail="Its runs could not be read; the next pass goes on."
+                if keeper.stuck
+                else None,
+                collected=after,
+                added_seconds=(after.seconds if after else 0) - (before.seconds if before else 0),
+                buckets=keeper.new_buckets,
+            )
+        )

@@ -1,0 +1,83 @@
+"""Runs from a scheduler into the store, with whatever they change in lines already drawn."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from msgspec.structs import replace
+
+from gputally.analysis.ledger.draw import summary_of
+from gputally.model.identity import identity, updated
+from gputally.model.runs import Phase, Run
+from gputally.model.usage import Usage
+from gputally.model.window import Window
+from gputally.store.lines import Lines
+from gputally.store.runs import OPEN, Runs, row_of, steady, usages_of
+from gputally.store.store import Cluster, Store
+
+VANISHED = "Vanished"
+StoredUsage = Callable[[Sequence[Run]], Sequence[Usage]]
+
+
+def take_in(
+    store: Store,
+    cluster: Cluster,
+    runs: Sequence[Run],
+    stored_usage: StoredUsage,
+    *,
+    all_open: bool,
+) -> list[Window]:
+    """Returns the times whose holders have changed. `all_open`: a run not listed has ended."""
+    table = Runs(store, cluster)
+    known = {identity(run): run for run in table.known(map(identity, runs))}
+    ended = [run for run in known.values() if run.phase is Phase.ENDED]
+    before = dict(zip(map(row_of, ended), usages_of(store, ended), strict=True))
+    changed, usages, moved, late = [], [], [], {}
+    for seen, usage in zip(runs, stored_usage(runs), strict=True):
+        old = known.get(identity(seen))
+        run = replace(updated(old, seen) if old else seen, summary=old and old.summary)
+        run.cluster = cluster.name
+        kept = before.get(row_of(run))
+        # A summary that has since been wiped or damaged takes nothing away.
+        usage = kept if kept and kept.gpus and not usage.gpus else usage
+        same_usage = kept is None or (kept.gpus, kept.hosts) == (usage.gpus, usage.hosts)
+        if old and same_usage and steady(old) == steady(run):
+            continue
+        changed.append(run)
+        usages.append(usage)
+        moved += _differences(old, run)
+        if old and usage.gpus:
+            late[row_of(run)] = summary_of(run, usage)
+    if all_open:
+        gone = [run for run in table.overlapping(Window(OPEN, OPEN)) if identity(run) not in known]
+        started = {run.raw_id for run in runs if run.started_at}
+        table.delete(run for run in gone if not run.started_at and run.raw_id in started)
+        closed = [
+            _closed(run, cluster) for run in gone if run.started_at or run.raw_id not in started
+        ]
+        changed += closed
+        usages += [Usage(missing="it was gone when the scheduler was next asked")] * len(closed)
+    table.save(changed, usages)
+    Lines(store, cluster).fill(late)
+    return moved
+
+
+def _closed(run: Run, cluster: Cluster) -> Run:
+    """At the last time that it was seen."""
+    end = max(cluster.state.reached_at or 0, run.started_at or run.submitted_at or 0)
+    closed = replace(run, phase=Phase.ENDED, state=VANISHED, ended_at=end)
+    if run.started_at is None:
+        return replace(closed, asked=run.grants, grants=(), gpus=0)
+    return replace(closed, elapsed_seconds=end - run.started_at)
+
+
+def _differences(old: Run | None, new: Run) -> Iterator[Window]:
+    def end(run: Run) -> float:
+        return (run.ended_at or 0) if run.phase is Phase.ENDED else OPEN
+
+    def holding(run: Run) -> tuple[object, ...]:
+        return run.started_at, run.grants, run.nodes, run.pools, run.owner, run.group, run.cpus
+
+    if old and old.started_at and holding(old) == holding(new):
+        if end(old) != end(new):
+            yield Window(*sorted((end(old), end(new))))
+        return
+    yield from (Window(run.started_at, end(run)) for run in (old, new) if run and run.started_at)

@@ -1,0 +1,132 @@
+"""`collect`: opens the live sources for each pass, and says what it did."""
+
+import threading
+import time
+from collections.abc import Callable
+
+from gputally.analysis.health.limits import Limits
+from gputally.collect.collector import Collector, Outcome, Sources
+from gputally.collect.scrapes import Scrapes
+from gputally.collect.settings import CollectSettings
+from gputally.model.errors import SourceError, UsageError
+from gputally.model.report import Column, Kind, Report, Row, Table
+from gputally.reports.connect.telemetry import cleaned, open_feed
+from gputally.reports.site import NO_SCHEDULER, Site
+from gputally.store.store import Store
+
+_PROMETHEUS_INTERVAL_SECONDS = 300
+_SCRAPE_INTERVAL_SECONDS = 60
+_COLUMNS = [
+    Column("cluster"),
+    Column("scheduler"),
+    Column("status", Kind.STATUS),
+    Column("first_at", Kind.TIME, "From"),
+    Column("reached_at", Kind.TIME, "To"),
+    Column("added_seconds", Kind.SECONDS),
+    Column("buckets", Kind.COUNT),
+    Column("detail", Kind.PROSE, optional=True),
+]
+
+
+class Collecting:
+    """One collector. Each pass takes a new live Site, since a Site has one `now`."""
+
+    def __init__(self, site: Site) -> None:
+        if (location := site.store_location) is None:
+            raise UsageError("There is nowhere to collect to: --store is none. Name a store.")
+        settings = site.settings
+        if not (site.schedulers or settings.prometheus or settings.scrape or site.offline):
+            raise UsageError(
+                "There is nothing to collect. Give --prometheus or --scrape, or leave out "
+                "--scheduler none."
+                if settings.scheduler == "none"
+                else NO_SCHEDULER
+            )
+        self.settings = site.config.section("collect", CollectSettings)
+        limits = site.config.section("health", Limits)
+        store = Store.for_writing(location, simulated=site.simulated, zone=self.settings.time_zone)
+        self.collector = Collector(store, self.settings, limits=limits, progress=site.progress)
+        self._scrapes = Scrapes() if settings.scrape and not settings.prometheus else None
+        self._since_done = False
+
+    @property
+    def interval_seconds(self) -> float:
+        usual = _SCRAPE_INTERVAL_SECONDS if self._scrapes else _PROMETHEUS_INTERVAL_SECONDS
+        return self.settings.interval or usual
+
+    def run_pass(self, site: Site) -> Report:
+        settings, window = site.settings, site.window
+        telemetry = None
+        if feed := site.source(open_feed):
+            feed.expects_samples = False
+            if self._scrapes:
+                self._scrapes.add(feed, site.now)
+            telemetry = cleaned(self._scrapes or feed, site)
+        name = settings.cluster[0] if settings.cluster else None
+        sources = Sources(site.schedulers, telemetry, site.remarks, bool(self._scrapes), name)
+        asked = (
+            window and window.start and (settings.since or site.offline) and not self._since_done
+        )
+        outcomes = self.collector.run_pass(
+            sources,
+            site.now,
+            since=window.start if window and asked else None,
+            until=window.end if window else None,
+            days=settings.days,
+        )
+        if all(each.status == "failed" for each in outcomes):
+            raise SourceError(
+                "\n".join(each.message for each in site.remarks.problems)
+                or "The scheduler shows no cluster. `gputally doctor` checks each link."
+            )
+        self._since_done |= all(each.status == "ok" for each in outcomes)
+        table = Table(
+            name="clusters", title="Clusters", columns=_COLUMNS, rows=[*map(_row, outcomes)]
+        )
+        headline = f"The store is {self.collector.store.place}."
+        return site.report("collect", "Collection", [table], headline=headline)
+
+
+def collect_once(site: Site) -> Report:
+    collecting = Collecting(site)
+    with collecting.collector.holding_leases():
+        return collecting.run_pass(site)
+
+
+def collect_until(
+    stop: threading.Event,
+    new_site: Callable[[], Site],
+    tell: Callable[[Report | SourceError], None],
+) -> None:
+    """`new_site` gives a live Site. A pass that fails is told of, and the next makes up for it."""
+    site: Site | None = new_site()
+    assert site
+    collecting = Collecting(site)
+    settings = collecting.settings
+    with collecting.collector.holding_leases():
+        while not stop.is_set():
+            waiting = True
+            try:
+                report = collecting.run_pass(site or new_site())
+                waiting = any(row["status"] != "ok" for row in report.tables[0].rows)
+                tell(report)
+            except SourceError as error:
+                tell(error)
+            site, interval = None, collecting.interval_seconds
+            # Just after the late samples of a bucket are in, so that it is read only once more.
+            pause = interval - (time.time() - settings.late_samples - 5) % interval
+            stop.wait(min(pause, settings.lease / 2) if waiting else pause)
+
+
+def _row(outcome: Outcome) -> Row:
+    collected = outcome.collected
+    return {
+        "cluster": outcome.cluster,
+        "scheduler": outcome.system,
+        "status": outcome.status,
+        "first_at": collected and collected.start,
+        "reached_at": collected and collected.end,
+        "added_seconds": outcome.added_seconds,
+        "buckets": outcome.buckets,
+        "detail": outcome.detail,
+    }

@@ -1,0 +1,110 @@
+"""`ledger`: where every GPU-hour went, and what it cost."""
+
+import time
+from functools import partial
+
+from msgspec.structs import replace
+
+from gputally.model.calendar import Calendar, Period
+from gputally.model.errors import GputallyError
+from gputally.model.ledger import Account, added
+from gputally.model.prices import PriceList
+from gputally.model.report import Report
+from gputally.model.window import Window
+from gputally.reports.ledger_demand import demand_tables
+from gputally.reports.ledger_tables import GROUPINGS, LedgerTables
+from gputally.reports.prices import price_list
+from gputally.reports.site import Site
+
+__all__ = ["GROUPINGS", "ledger_report"]
+
+_FRESH_SECONDS = 3600
+
+
+def ledger_report(site: Site, *, by: str = "cluster", every: Period | None = None) -> Report:
+    prices = price_list(site)
+    edges_of = partial(_edges, prices, every)
+    if not site.stored and _default_store_will_do(site):
+        site.read_store()
+    if site.stored:
+        from gputally.reports.ledger_stored import stored_account
+
+        account = stored_account(site, edges_of, by_workload=by == "workload")
+    else:
+        from gputally.reports.ledger_live import live_account
+
+        account = live_account(site, edges_of)
+    _rename_pools(account, site.settings.partition_renamings)
+    tables = LedgerTables(account, prices, by, site.settings.co2_kg_per_kwh)
+    listed = [*tables.all(every), *demand_tables(account, every or "day")]
+    for note in (*_notes(account, by), *tables.notes()):
+        site.remarks.note(note)
+    return site.report(
+        "ledger",
+        f"GPU-hours by {by}",
+        listed,
+        window=account.window,
+        headline=tables.headline(),
+        main_table="series" if every else "ledger",
+    )
+
+
+def _edges(
+    prices: PriceList, every: Period | None, window: Window, calendar: Calendar
+) -> list[float]:
+    """No line may span two periods or two prices."""
+    periods = calendar.edges(window, every) if every else [window.start, window.end]
+    return sorted({*periods, *(at for at in prices.changes if window.start < at < window.end)})
+
+
+def _default_store_will_do(site: Site) -> bool:
+    """It remembers more than the sources do, so it is preferred while a collector keeps it up."""
+    if not (site.has_default_store and site.window):
+        return False
+    from gputally.reports.connect.store import Stored
+
+    try:
+        stored = Stored(Site(site.config, live=True))
+    except GputallyError:
+        return False
+    reaches = stored.collected.end > min(site.window.end, time.time() - _FRESH_SECONDS)
+    return reaches and stored.collected.start <= site.window.start and bool(stored.schedulers)
+
+
+def _rename_pools(account: Account, renamings: dict[str, str]) -> None:
+    for line in account.books.lines if renamings else ():
+        if line.key.pool in renamings:
+            line.key = replace(line.key, pool=renamings[line.key.pool])
+
+
+def _notes(account: Account, by: str) -> list[str]:
+    total = added(line.amounts for line in account.books.lines)
+    capacity = total.unavailable + total.free + total.stranded + total.held
+    told = total.told_used + total.told_unused
+    notes = []
+    if total.assumed:
+        notes.append(
+            f"{_percent(total.assumed, capacity)} of the capacity is assumed from today's, or from "
+            "when it was collected: the same cards, in the same state but for recorded outages."
+        )
+    for cluster in sorted(account.without_nodes, key=str):
+        notes.append(
+            f"The nodes of {cluster or 'the cluster'} are not known, so neither is its capacity."
+        )
+    if told:
+        notes.append(
+            f"{_percent(told, total.held)} of the held hours are judged by their job's stored "
+            "summary, which is a mean over the whole job."
+        )
+    if total.gap - told > 0.2 * total.held and not account.has_readings:
+        notes.append("Unmeasured hours are neither used nor unused. --prometheus measures them.")
+    if by == "pool":
+        notes.append(
+            "A card in several partitions counts once: while held, under the job's partition, "
+            "and otherwise under the first that its node lists."
+        )
+    return notes
+
+
+def _percent(part: float, whole: float) -> str:
+    return f"{min(100, max(1, round(100 * part / (whole or part))))}%"
