@@ -32,10 +32,9 @@ from gputally.reports.connect import telemetry
 from gputally.reports.nodes_slices import slices_table
 from gputally.reports.site import Site
 from gputally.reports.workloads import explain_figures, measured_parts, reads_saved_telemetry
-from gputally.reports.workloads_tables import workload_tables
+from gputally.reports.workloads_tables import WELL_COVERED_PCT, workload_tables
 
 RECENT_SECONDS = 300  # What "now" is for use: one reading alone jumps between 0 and 100.
-_WELL_MEASURED = 0.95
 Located = tuple[str | None, Node]
 
 
@@ -75,7 +74,9 @@ def nodes_report(site: Site, group: str | None, node_name: str | None) -> Report
         tables += _node_tables(site, nodes, runs, window, uses)
     elif not group and nodes:
         site.remarks.note("--group lists a group's nodes, and --node a node's workloads.")
-    if total["used"] is not None and total["measured"] < _WELL_MEASURED * (total["gpus"] or 0):
+    if total["used"] is not None and 100 * total["measured"] < WELL_COVERED_PCT * (
+        total["gpus"] or 0
+    ):
         site.remarks.note("Used is what the measured GPUs did. The others' use is not known.")
     if not every:
         total |= dict.fromkeys(total) if site.remarks.problems or site.offline else {}
@@ -220,11 +221,8 @@ def _node_tables(
     here = [run for run in runs if name in run.nodes and run.cluster in clusters]
     measured = measured_parts(site, here, window, averaged=site.window_given)
     parts = [part for each in measured if (part := on_node(each, name)).run.grants]
-    workloads, containers = workload_tables(parts, per_container=False)
+    workloads, containers = workload_tables(parts, per_container=False, of_window=site.window_given)
     workloads.if_empty = "No workload that could be seen holds a GPU here."
-    # The few minutes that stand for "now" are no measure of hours held.
-    for table in (workloads, containers) if not site.window_given else ():
-        table.columns = [each for each in table.columns if each.name != "gpu_hours"]
     explain_figures(site, parts, workloads)
     own_uses = [use for cluster in clusters for use in uses.get((cluster, name), ())]
     return [workloads, containers, slices_table(nodes[0][1], parts, own_uses)]

@@ -14,7 +14,7 @@ from gputally.model.units import SECONDS_PER_DAY, counted, duration_text
 from gputally.model.window import Window
 from gputally.reports.measure import measure
 from gputally.reports.site import Site
-from gputally.reports.workloads_tables import CARD, needs_ids, workload_tables
+from gputally.reports.workloads_tables import CARD, WELL_COVERED_PCT, needs_ids, workload_tables
 
 BRIEF_ROWS = 40
 
@@ -48,7 +48,9 @@ def workloads_report(site: Site, choice: Choice) -> Report:
     if not (of_window or reads_saved_telemetry(site)):
         window = look_back(held, site.now, site.settings.days * SECONDS_PER_DAY)
     parts = measured_parts(site, held, window, averaged=of_window)
-    workloads, containers = workload_tables(parts, per_container=choice.per_container)
+    workloads, containers = workload_tables(
+        parts, per_container=choice.per_container, of_window=of_window
+    )
     for table in (workloads, containers):
         _shorten(site, table)
         if not everything and (site.remarks.problems or site.offline):  # Unseen is not none.
@@ -61,7 +63,7 @@ def workloads_report(site: Site, choice: Choice) -> Report:
         and any((run.started_at or site.now) < window.start for run in held)
     ):
         site.remarks.note(
-            f"Hours and use cover the last {duration_text(window.seconds)}, though some workloads "
+            f"Figures cover the last {duration_text(window.seconds)}, though some workloads "
             "are older. --since chooses another window."
         )
     if everything and not runs and choice != Choice(per_container=choice.per_container):
@@ -194,5 +196,9 @@ def _headline(workloads: Table, *, of_window: bool) -> str:
     if total["util_pct"] is None:
         return f"{line}."
     covered = total["coverage_pct"]
-    doubt = f" in the {covered:.0f}% of their time that was measured" if covered < 95 else ""
+    doubt = (
+        f" in the {covered:.0f}% of their time that was measured"
+        if covered < WELL_COVERED_PCT
+        else ""
+    )
     return f"{line}, {total['util_pct']:.0f}% busy{doubt}."

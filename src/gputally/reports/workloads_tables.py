@@ -9,11 +9,14 @@ from gputally.model.report import Column, Kind, Row, Table
 from gputally.model.runs import Run, Sharing
 
 CARD = "card"  # In `figures_of`: they are a shared card's, not the workload's own.
+WELL_COVERED_PCT = 95  # Above this, coverage is not worth a column or a word.
 _USUAL = {"slurm", "default-scheduler", None}
 _ADDING = ("gpus", "requested", "used", "gpu_hours", "mem_requested_gib", "mem_used_gib")
 
 
-def workload_tables(parts: Sequence[Part], *, per_container: bool) -> tuple[Table, Table]:
+def workload_tables(
+    parts: Sequence[Part], *, per_container: bool, of_window: bool
+) -> tuple[Table, Table]:
     by_workload: defaultdict[tuple[str | None, str], list[int]] = defaultdict(list)
     for place, part in enumerate(parts):
         by_workload[part.run.cluster, part.run.workload].append(place)
@@ -35,7 +38,7 @@ def workload_tables(parts: Sequence[Part], *, per_container: bool) -> tuple[Tabl
         Column("kind", shown=not per_container),
         Column("name", shown=not per_container),
     ]
-    rest = _columns(runs, workloads)
+    rest = _columns(runs, workloads, of_window)
     own = [
         Column("workload", shown=False),
         Column("pod", shown=False),
@@ -67,11 +70,12 @@ def needs_ids(runs: Iterable[Run]) -> bool:
     return any(run.workload != f"{run.group}/{run.kind}/{run.name}" for run in runs)
 
 
-def _columns(runs: Sequence[Run], rows: Sequence[Row]) -> list[Column]:
+def _columns(runs: Sequence[Run], rows: Sequence[Row], of_window: bool) -> list[Column]:
     def some(name: str) -> bool:
         return any(row[name] is not None for row in rows)
 
     measured, schedulers = some("util_pct"), {row["scheduler"] for row in rows}
+    patchy = any(0 < (row["coverage_pct"] or 0) < WELL_COVERED_PCT for row in rows)
     return [
         Column("owner", shown=any(run.owner != run.group for run in runs)),
         Column("scheduler", shown=len(schedulers) > 1 or not schedulers <= _USUAL),
@@ -87,7 +91,7 @@ def _columns(runs: Sequence[Run], rows: Sequence[Row]) -> list[Column]:
         Column("gpu_units", Kind.COUNT, "Units", shown=any(row["gpus"] is None for row in rows)),
         Column("requested", Kind.DECIMAL, shown=False),
         Column("used", Kind.DECIMAL, shown=False),
-        Column("gpu_hours", Kind.DECIMAL, "Hours"),
+        Column("gpu_hours", Kind.DECIMAL, "Hours", shown=of_window),
         Column("util_pct", Kind.PERCENT, "Util", shown=measured),
         Column("util_p95_pct", Kind.PERCENT, "p95", shown=some("util_p95_pct")),
         Column("util_peak_pct", Kind.PERCENT, "Peak", shown=False),
@@ -97,7 +101,7 @@ def _columns(runs: Sequence[Run], rows: Sequence[Row]) -> list[Column]:
         Column("mem_peak_gib", Kind.GIB, "Mem peak", shown=some("mem_peak_gib")),
         Column("mem_requested_gib", Kind.GIB, shown=False),
         Column("mem_used_gib", Kind.GIB, shown=False),
-        Column("coverage_pct", Kind.PERCENT, "Covered", shown=measured),
+        Column("coverage_pct", Kind.PERCENT, "Covered", shown=patchy),
         Column("figures_of", label="Of", shown=any(row["figures_of"] == CARD for row in rows)),
     ]
 

@@ -161,6 +161,15 @@ def test_an_oidc_token(free, lab):
     assert whole(free(user=user))
 
 
+def test_kubectl_is_asked_to_renew_an_oidc_token(free, lab, tmp_path):
+    stand_in = tmp_path / "bin/kubectl"
+    stand_in.parent.mkdir()
+    stand_in.write_text(f'#!/bin/sh\n/bin/sed -i s/expired/{lab.token}/ "$KUBECONFIG"\n')
+    stand_in.chmod(0o755)
+    user = {"auth-provider": {"name": "oidc", "config": {"id-token": "expired"}}}
+    assert whole(free(user=user, env={"PATH": str(stand_in.parent)}))
+
+
 def test_a_wrong_token_is_not_shown(free):
     outcome = free(user={"token": "hunter2"})
     assert (outcome.status, outcome.stdout) == (1, "")

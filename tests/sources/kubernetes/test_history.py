@@ -10,7 +10,7 @@ from gputally.reports.site import Site
 from gputally.sources.kubernetes.history.names import Names, label_for
 from gputally.sources.kubernetes.settings import KubernetesSettings
 from tests.labs.kube import GPU, as_list, container, node, pod, thing
-from tests.labs.prometheus import card, series
+from tests.labs.prometheus import card, exposition, series
 
 HOUR = 3600
 NOW = int(time.time()) // 60 * 60
@@ -267,3 +267,17 @@ def test_only_a_daemon_set_is_taken_for_an_exporter(tmp_path):
         pod("dcgm-exporter-mine", on="n", **own),
     )
     assert scheduler.exporter_urls() == ["http://127.0.0.2:9401/metrics"]
+
+
+def test_saved_series_serve_as_well_as_a_server(gputally, tmp_path):
+    text = "".join(
+        exposition(
+            [(labels["__name__"], {k: labels[k] for k in list(labels)[1:]}, f"{value} {at}")]
+        )
+        for labels, samples in life("gone", 3, 1, {"nvidia_com_gpu": 2}, lingers=1)
+        for at, value in samples
+    )
+    (tmp_path / "series").write_text(text)
+    (tmp_path / "objects").write_text(as_list(node("n"), pod("cpu")))
+    saved = ("--from", "series", "--from", "objects")
+    assert hours(gputally("workloads", *saved, "--since", "6h", "-o", "json")) == {"ml/Pod/gone": 4}
