@@ -78,10 +78,6 @@ class ViolationLog:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
 
-    def intent(self, owner: str) -> Path:
-        """Exists from just before a mail is sent until its outcome is known."""
-        return self.folder / f".{self._file(owner).stem}.sending"
-
     def _file(self, owner: str) -> Path:
         return self.folder / f"{quote(owner, safe='@+$')}.csv"
 

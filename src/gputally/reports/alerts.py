@@ -18,6 +18,7 @@ from gputally.model.units import counted
 from gputally.reports import evidence
 from gputally.reports.connect.telemetry import connect
 from gputally.reports.entries import Policy
+from gputally.reports.exemptions import with_exemptions
 from gputally.reports.site import Site
 from gputally.rules import OPERATORS
 from gputally.rules.engine import Verdict, judge, judge_all
@@ -104,7 +105,7 @@ def find_alerts(
     """In the order of `policies`, without those that the engine does not judge."""
     if not isinstance(history, History):
         history = evidence.history_of(site, history)
-    policies = [each for each in policies if each.rule.JUDGED_BY_ENGINE]
+    policies = [with_exemptions(site, each) for each in policies if each.rule.JUDGED_BY_ENGINE]
     of_runs = [each.rule for each in policies if each.rule.JUDGES is Subject.RUNS]
     verdicts = iter(judge_all(of_runs, history))
     alerts = []

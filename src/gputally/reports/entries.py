@@ -148,15 +148,14 @@ def _narrowest_query(
         wanted = {name for each in reaches for name in each.partitions}
         renamed = site.settings.partition_renamings
         pools = sorted(wanted | {old for old, new in renamed.items() if new in wanted})
-    detailed = everything or any(
-        entry.rule not in BRIEF_RULES or any("group" in key.lower() for key in entry.values)
-        for entry in entries
-    )
+    keys = [*site.config.sections.get("notices", ()), *(k for each in entries for k in each.values)]
+    by_account = {"groups", "excluded-groups", "exemptions"} & set(map(canonical, keys))
+    brief = all(entry.rule in BRIEF_RULES for entry in entries) and not (everything or by_account)
     return RunQuery(
         window=site.window,
         clusters=tuple(clusters) if any(each.cluster for each in reaches) else (),
         pools=tuple(pools),
-        detailed=detailed,
+        detailed=not brief,
     )
 
 

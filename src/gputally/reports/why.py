@@ -9,6 +9,7 @@ from gputally.model.units import whole_if_exact
 from gputally.model.window import iso_utc
 from gputally.reports.entries import Policy, chosen_entries, policy_of, start_history
 from gputally.reports.evidence import history_of
+from gputally.reports.exemptions import with_exemptions
 from gputally.reports.site import Site
 from gputally.rules import CARD_RULES
 from gputally.rules.engine import Explained, Verdict, explain, explain_owner, judge_all
@@ -17,7 +18,7 @@ from gputally.rules.history import History
 
 def why_report(site: Site, rules: Sequence[str], run_id: str) -> Report:
     entries = [each for each in chosen_entries(site, rules) if each.rule not in CARD_RULES]
-    policies = [policy_of(entry) for entry in entries]
+    policies = [with_exemptions(site, policy_of(entry)) for entry in entries]
     runs = site.find(run_id)
     own = history_of(site, runs)
     # An owner's threshold is a sum over the window, so it takes the whole alert to know.

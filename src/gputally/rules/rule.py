@@ -9,6 +9,7 @@ import polars as pl
 from msgspec import Meta
 
 from gputally.analysis.purpose import Purpose
+from gputally.model.exemptions import Exemption
 from gputally.model.hostlist import expand_hosts
 from gputally.model.runs import Phase
 from gputally.model.units import Minutes, Percent
@@ -17,6 +18,7 @@ from gputally.rules.columns import Finding as Finding
 from gputally.rules.columns import NoticeColumn as NoticeColumn
 from gputally.rules.columns import hours_text as hours_text
 from gputally.rules.conditions import Condition
+from gputally.rules.exempting import unless_exempt
 from gputally.rules.reach import Reach
 from gputally.rules.selector import matching
 
@@ -84,6 +86,7 @@ class Rule(Reach, frozen=True, kw_only=True):
     excluded_qos: tuple[str, ...] = ()  # QOS or priority classes to leave out.
     excluded_users: tuple[str, ...] = ()  # Owners to leave out of both mail and tables.
     nodelist: tuple[str, ...] = ()  # Only runs wholly on these nodes. Ranges are expanded.
+    exemptions: tuple[Exemption, ...] = ()  # Work to leave alone, each with a reason and an end.
     min_run_time: Minutes = 0  # Leave out shorter runs.
     serving_min_run_time: Minutes | None = None  # The same, for the pods of a server.
     min_coverage_pct: Percent = 80  # A run with less of its GPU time measured is not judged.
@@ -182,6 +185,10 @@ class Rule(Reach, frozen=True, kw_only=True):
             else None,
         ]
 
+    def people(self) -> Conditions:
+        excluded = frame.OWNER.not_among("excluded_users", self.excluded_users)
+        return [excluded, *map(unless_exempt, self.exemptions)]
+
     def scope(self) -> Conditions:
         phase, running, least = pl.col("phase"), self.judges_running(), self.serving_min_run_time
         holding = (phase == Phase.HOLDING.value) & (frame.IS_POD if running is None else running)
@@ -189,7 +196,7 @@ class Rule(Reach, frozen=True, kw_only=True):
         serves = pl.col("purpose") == Purpose.SERVING.value
         return [
             *self.places(),
-            frame.OWNER.not_among("excluded_users", self.excluded_users),
+            *self.people(),
             frame.STATE.testing(
                 RUNNING_JOBS,
                 "is",

@@ -31,7 +31,7 @@ def init(load: Callable[[], Config], file: Path | None) -> int:
     """
     from gputally.reports.config_init import initial_config
 
-    site = Site(load())
+    site = Site(load(), live=True)
     text = initial_config(site)
     for problem in site.remarks.problems:
         say(f"{problem.source}: {problem.message}")
@@ -67,7 +67,7 @@ def check(load: Callable[[], Config]) -> int:
 
     try:
         config = load()
-        Site(config).window  # noqa: B018 - it reads `since` and `until`
+        Site(config, live=True).window  # noqa: B018 - it reads `since` and `until`
     except UsageError as error:
         checks, settings = [failure("settings", error)], _output_options()
     else:

@@ -45,7 +45,7 @@ class CriticalGpuHealth(Rule, frozen=True, kw_only=True):
     tell_owners: bool = True  # False: only the operators are told.
 
     def scope(self) -> Conditions:
-        return [*self.places(), frame.OWNER.not_among("excluded_users", self.excluded_users)]
+        return [*self.places(), *self.people()]
 
     def conditions(self) -> Conditions:
         grave = [each.value for each in Severity if each.rank >= Severity(self.severity).rank]

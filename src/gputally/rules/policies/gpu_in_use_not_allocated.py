@@ -42,7 +42,7 @@ class GpuInUseNotAllocated(Rule, frozen=True, kw_only=True):
     grace_minutes: Minutes = 5  # Readings lag, so a node is left alone this long after a job ends.
 
     def scope(self) -> Conditions:
-        return self.places()
+        return [*self.places(), *self.people()]
 
     def conditions(self) -> Conditions:
         return [
