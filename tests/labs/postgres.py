@@ -16,10 +16,12 @@ PROGRAMS = max(Path("/usr/lib/postgresql").glob("*/bin"), default=None)
 
 
 class Postgres:
-    def __init__(self, parent="/tmp"):
+    def __init__(self, prefix=()):
+        """`prefix` is a command that the server is started through."""
+        self._prefix = prefix
         require("initdb", "pg_ctl", path=PROGRAMS)
         self.port = free_port()
-        self.folder = Path(tempfile.mkdtemp(prefix="postgres-", dir=parent))
+        self.folder = Path(tempfile.mkdtemp(prefix="postgres-", dir="/tmp"))
         self._user = None if os.geteuid() else "nobody"  # It refuses to run as root.
         self._numbers = itertools.count()
 
@@ -43,19 +45,23 @@ class Postgres:
         """As in a crash: without a checkpoint, and cutting off every client."""
         self._run("pg_ctl", "stop", "-m", "immediate", check=check)
 
-    def database(self):
-        """The URL of a new, empty one."""
+    def database(self, folder=None):
+        """The URL of a new, empty one; its tables can be put in a `folder` of their own."""
         import psycopg
 
         name, server = f"store{next(self._numbers)}", f"postgresql://lab@127.0.0.1:{self.port}"
         with psycopg.connect(f"{server}/postgres", autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {name}")
+            if folder:
+                connection.execute(f"CREATE TABLESPACE {name} LOCATION '{folder}'")
+            connection.execute(f"CREATE DATABASE {name} TABLESPACE {name if folder else 'DEFAULT'}")
         return f"{server}/{name}"
 
     def _run(self, program, *arguments, check=True):
         path = os.pathsep.join(filter(None, [PROGRAMS and str(PROGRAMS), os.environ["PATH"]]))
         command = [shutil.which(program, path=path), "-D", self.folder / "data", *arguments]
-        done = subprocess.run(command, user=self._user, cwd=self.folder, capture_output=True)
+        as_user = ["setpriv", f"--reuid={self._user}"] if self._user else []
+        command = [*self._prefix, *as_user, *command]
+        done = subprocess.run(command, cwd=self.folder, capture_output=True)
         assert done.returncode == 0 or not check, done.stderr.decode()
 
 

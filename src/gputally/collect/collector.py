@@ -9,7 +9,7 @@ from msgspec import Struct
 from gputally.analysis.health.limits import Limits
 from gputally.analysis.ledger.draw import widened
 from gputally.analysis.ledger.spells import OBSERVED_SECONDS
-from gputally.collect import retention, windows
+from gputally.collect import digesting, retention, windows
 from gputally.collect.keeper import Keeper
 from gputally.collect.readings import Readings
 from gputally.collect.settings import CollectSettings
@@ -39,6 +39,7 @@ class Sources(Struct):
     remarks: Remarks  # Those that the sources were opened with.
     fleeting: bool = False  # The telemetry is scraped, so the past cannot be asked for again.
     name: str | None = None  # For the cluster, where there is no scheduler to name it.
+    add_summaries: Callable[[Sequence[Run]], None] | None = None  # From outside the scheduler.
 
 
 class Outcome(Struct, kw_only=True):
@@ -133,6 +134,7 @@ class _Pass:
         for keeper in self._keepers:
             keeper.redraw()
             retention.thin(keeper, self._settings)
+            digesting.refresh(keeper)
             self._finish(keeper)
         return self._outcomes
 
@@ -237,6 +239,8 @@ class _Pass:
                 found = histories(scheduler, window, [keeper.cluster.name for keeper in own])
             except SourceError as error:
                 self._remarks.problem(scheduler.system, str(error))
+            if found and self._sources.add_summaries:
+                self._sources.add_summaries([run for runs in found.values() for run in runs])
             # One of several clusters can fail alone, and must not pass for having had no runs.
             doubts = [each for each in self._remarks.problems if each not in before or len(own) > 1]
             for keeper in own:

@@ -30,7 +30,8 @@ def take_in(
     known = {identity(run): run for run in table.known(map(identity, runs))}
     ended = [run for run in known.values() if run.phase is Phase.ENDED]
     before = dict(zip(map(row_of, ended), usages_of(store, ended), strict=True))
-    changed, usages, moved, late = [], [], [], {}
+    changed, usages, late = [], [], {}
+    moved: list[Window] = []
     for seen, usage in zip(runs, stored_usage(runs), strict=True):
         old = known.get(identity(seen))
         run = replace(updated(old, seen) if old else seen, summary=old and old.summary)

@@ -25,7 +25,7 @@ class Sighting(Struct, eq=False):
 
     def runs(self, history: Sequence[Run]) -> list[Run]:
         """The controller knows better who waits, and which cards a run holds."""
-        current = self.snapshot and self.snapshot.runs
+        current = self.snapshot.runs if self.snapshot else None
         if current is None:
             return merged(history)
         return merged(current, (run for run in history if run.phase is not Phase.WAITING))

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 
 from gputally.analysis.health.limits import Limits
 from gputally.collect.collector import Collector, Outcome, Sources
@@ -64,6 +65,10 @@ class Collecting:
             telemetry = cleaned(self._scrapes or feed, site)
         name = settings.cluster[0] if settings.cluster else None
         sources = Sources(site.schedulers, telemetry, site.remarks, bool(self._scrapes), name)
+        if settings.use_external_db:
+            from gputally.reports.connect.jobstats import add_external_summaries
+
+            sources.add_summaries = partial(add_external_summaries, site)
         asked = (
             window and window.start and (settings.since or site.offline) and not self._since_done
         )

@@ -70,6 +70,10 @@ def _gather(site: Site, scheduler: Scheduler, window: Window | None) -> list[Fou
     sightings = {each.name: each for each in sight(scheduler, site.remarks)}
     around = window and Window(widened(window).start, min(widened(window).end, site.now))
     history = histories(scheduler, around if not site.offline else window, sightings)
+    if site.settings.use_external_db:
+        from gputally.reports.connect.jobstats import add_external_summaries
+
+        add_external_summaries(site, [run for runs in history.values() for run in runs])
     for name in history.keys() - sightings.keys():
         sightings[name] = Sighting(scheduler, name, None)
     return [(each, each.runs(history.get(name, ()))) for name, each in sightings.items()]

@@ -153,10 +153,8 @@ class LedgerTables:
             )
             blocking = round(total["blocking_hours"])
             text += f", {blocking:,} of those while others waited." if blocking else "."
-        return text + (
-            f" {total['unmeasured_hours']:,.0f} are unmeasured."
-            * (total["unmeasured_hours"] >= 0.5)
-        )
+        unmeasured = round(total["unmeasured_hours"])
+        return f"{text} {unmeasured:,} are unmeasured." if unmeasured else text
 
     def notes(self) -> Iterable[str]:
         prices = self._tally.by_price

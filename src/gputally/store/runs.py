@@ -16,6 +16,7 @@ from gputally.store.store import Cluster, Store, encode
 OPEN = 1e12  # The end of a run that has none yet.
 _IDS_AT_A_GO = 200_000  # Their documents are fetched as one text.
 _NAMES_AT_A_GO = 500
+DIGEST_SECONDS = 6 * 3600  # See digests.py.
 
 
 # The same fields under the same names, but what is at its default is not written.
@@ -45,10 +46,16 @@ class Runs:
         self._database = store.database
         self._cluster = cluster
 
-    def overlapping(self, window: Window | None, pools: Collection[str] = ()) -> list[Run]:
+    def overlapping(
+        self, window: Window | None, pools: Collection[str] = (), ending_in: Window | None = None
+    ) -> list[Run]:
         """From submission to end."""
         condition = "cluster_id = ? AND until >= ? AND since <= ?"
         values: list[object] = [self._cluster.id, *(astuple(window) if window else (0, OPEN))]
+        if ending_in:
+            values[1] = max(ending_in.start, window.start if window else 0)
+            condition += " AND until < ?"
+            values.append(ending_in.end)
         if pools:
             condition += f" AND ({' OR '.join(['pools LIKE ?'] * len(pools))})"
             values += [f"%,{pool},%".replace("\\", "_") for pool in pools]
@@ -58,6 +65,22 @@ class Runs:
         names = [run_id.replace("\0", "")] * 3
         found = self._select("shown_id = ? OR raw_id = ? OR workload = ?", names)
         return [run for run in found if run.cluster == self._cluster.name]
+
+    def at(self, rows: Sequence[int]) -> list[Run]:
+        """In the order of their rows. A run that has since been deleted is left out."""
+        database, runs = self._database, []
+        for first in range(0, len(rows), _IDS_AT_A_GO):
+            some = listed(rows[first : first + _IDS_AT_A_GO])
+            text = database.value(
+                f"SELECT {database.joined('document')} FROM runs WHERE id IN ({some})"
+            )
+            runs += self._store.decode(f"[{text or ''}]", list[Run])
+        runs.sort(key=row_of)
+        reached_at = self._cluster.state.reached_at or 0
+        for run in runs:
+            if run.elapsed_seconds is None and run.phase is Phase.HOLDING and run.started_at:
+                run.elapsed_seconds = max(0.0, reached_at - run.started_at)
+        return runs
 
     def known(self, identities: Iterable[str]) -> list[Run]:
         names, runs = list(identities), []
@@ -76,6 +99,7 @@ class Runs:
         for run in runs:
             run.summary = run.summary or str(next(fresh))
         self._database.insert("runs", map(self._row, runs))
+        self._outdate(lifetime(run).end for run in runs if run.phase is Phase.ENDED)
         self._database.insert(
             "usages",
             ((row_of(run), _usage(usage)) for run, usage in zip(runs, usages, strict=True)),
@@ -83,6 +107,8 @@ class Runs:
 
     def delete(self, runs: Iterable[Run]) -> None:
         if rows := [row_of(run) for run in runs]:
+            ends = self._database.rows(f"SELECT until FROM runs WHERE id IN ({listed(rows)})")
+            self._outdate(end for (end,) in ends if end < OPEN)
             self._database.run(f"DELETE FROM runs WHERE id IN ({listed(rows)})")
             self._database.run(f"DELETE FROM usages WHERE run_id IN ({listed(rows)})")
 
@@ -122,27 +148,18 @@ class Runs:
         found = database.value(
             f"SELECT {database.joined('CAST(id AS TEXT)')} FROM runs WHERE {condition}", values
         )
-        rows = sorted(found.split(",")) if found else []
-        runs: list[Run] = []
-        for first in range(0, len(rows), _IDS_AT_A_GO):
-            some = ",".join(rows[first : first + _IDS_AT_A_GO])
-            text = database.value(
-                f"SELECT {database.joined('document')} FROM runs WHERE id IN ({some})"
+        return self.at(sorted(map(int, found.split(",")))) if found else []
+
+    def _outdate(self, ends: Iterable[float]) -> None:
+        if periods := {int(end // DIGEST_SECONDS * DIGEST_SECONDS) for end in ends}:
+            self._database.run(
+                f"DELETE FROM digests WHERE cluster_id = ? AND since IN ({listed(periods)})",
+                (self._cluster.id,),
             )
-            runs += self._store.decode(f"[{text or ''}]", list[Run])
-        if database.is_postgres:
-            runs.sort(key=row_of)
-        reached_at = self._cluster.state.reached_at or 0
-        for run in runs:
-            if run.elapsed_seconds is None and run.phase is Phase.HOLDING and run.started_at:
-                run.elapsed_seconds = max(0.0, reached_at - run.started_at)
-        return runs
 
     def _row(self, run: Run) -> tuple[object, ...]:
-        since = run.submitted_at or run.started_at or run.ended_at or 0
-        until = (run.ended_at or since) if run.phase is Phase.ENDED else OPEN
         names = (identity(run), run.id, run.raw_id, run.workload, f",{','.join(run.pools)},")
-        times = (min(since, run.started_at or since), until)
+        times = astuple(lifetime(run))
         return (
             row_of(run),
             self._cluster.id,
@@ -152,6 +169,12 @@ class Runs:
         )
 
 
+def lifetime(run: Run) -> Window:
+    since = run.submitted_at or run.started_at or run.ended_at or 0
+    until = (run.ended_at or since) if run.phase is Phase.ENDED else OPEN
+    return Window(min(since, run.started_at or since), until)
+
+
 def steady(run: Run) -> Run:
     """Without what changes from pass to pass by itself."""
     growing = run.phase is Phase.HOLDING and run.started_at
@@ -159,7 +182,8 @@ def steady(run: Run) -> Run:
 
 
 def usages_of(store: Store, runs: Sequence[Run]) -> list[Usage | None]:
-    database, found = store.database, {}
+    database = store.database
+    found: dict[int, Usage] = {}
     rows = [row_of(run) for run in runs]
     pairs = database.joined("'\"' || run_id || '\":' || document")
     for first in range(0, len(rows), _IDS_AT_A_GO):
@@ -175,7 +199,9 @@ def _general(pool: Pool) -> Pool:
 
 
 def _slim(run: Run) -> Run:
-    return _Run(**asdict(run) | {"grants": tuple(_Grant(**asdict(each)) for each in run.grants)})
+    slim = _Run(**asdict(run))
+    slim.grants = tuple(_Grant(**asdict(each)) for each in run.grants)
+    return slim
 
 
 def _usage(usage: Usage) -> str:

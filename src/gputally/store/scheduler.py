@@ -41,16 +41,17 @@ class StoredScheduler:
 
     def history(self, query: RunQuery) -> list[Run]:
         every = not query.clusters or "all" in query.clusters
-        return [
+        found = [
             run
             for name, runs in self._runs.items()
             if every or name is None or name in query.clusters
             for run in runs.overlapping(query.window, query.pools)
             if query.window is None or (run.started_at or 0) <= query.window.end
         ]
+        return sorted(found, key=lambda run: run.submitted_at or 0)  # As sacct lists them.
 
     def find(self, run_id: str) -> list[Run]:
-        found = []
+        found: list[Run] = []
         for runs in self._runs.values():
             own = [run for name in _spellings(run_id) for run in runs.named(name)]
             own = [run for run in own if run.system == self.system]

@@ -39,7 +39,7 @@ class StoredTelemetry:
         return found
 
     def history(self, query: Query, windows: Sequence[Window] | None) -> Iterator[Chunk]:
-        collected = [each for cluster in self._clusters if (each := cluster.collected)]
+        collected = [own for cluster in self._clusters if (own := cluster.collected)]
         if windows is None and collected:
             windows = [Window(min(w.start for w in collected), max(w.end for w in collected) + 1)]
         for window in windows or ():

@@ -10,8 +10,8 @@ from gputally.store.database import Database, StoreError, is_postgres
 from gputally.store.store import Cluster, Store
 
 _TABLES = (
-    "facts clusters snapshots runs usages spells devices blocks line_keys lines hour_totals "
-    "day_totals demand losses"
+    "facts clusters snapshots runs usages digests spells devices blocks line_keys lines "
+    "hour_totals day_totals demand losses"
 ).split()
 
 

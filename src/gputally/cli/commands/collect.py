@@ -40,11 +40,11 @@ def command(load: Callable[[], Config], once: bool) -> int:
         return status_of(report)
     # Any moment is safe to stop at. Leaving by an exception also hands the leases on at once.
     signal.signal(signal.SIGTERM, lambda *_: click.get_current_context().exit())
-    collect_until(threading.Event(), new_site, _Log().tell)
+    collect_until(threading.Event(), new_site, PassLog().tell)
     return 0
 
 
-class _Log:
+class PassLog:
     """A line for each pass. What is the same as in the last one is not said again."""
 
     def __init__(self) -> None:

@@ -35,7 +35,7 @@ class Stored:
             StoredScheduler(
                 self.store,
                 [each for each in self.clusters if each.system == system],
-                partial(_wording, system),
+                partial(_wording, site, system),
             )
             for system in systems
             if system != NO_SCHEDULER
@@ -82,14 +82,16 @@ def _chosen(site: "Site", store: Store) -> list[Cluster]:
     return chosen
 
 
-def _wording(system: str) -> Scheduler:
+def _wording(site: "Site", system: str) -> Scheduler:
     """A scheduler that reads nothing, and knows how its commands are spelled."""
     if system == "slurm":
         from gputally.sources.slurm.fetch import SavedSlurm
         from gputally.sources.slurm.scheduler import Slurm
 
         return Slurm(SavedSlurm([], ()), (), Remarks())
+    from gputally.reports.connect.kubernetes_history import StateMetrics
     from gputally.sources.kubernetes.scheduler import Kubernetes
     from gputally.sources.kubernetes.settings import KubernetesSettings
 
-    return Kubernetes([], KubernetesSettings(), Remarks(), lambda inventories, window: None)
+    settings = KubernetesSettings()
+    return Kubernetes([], settings, Remarks(), StateMetrics(site, settings))

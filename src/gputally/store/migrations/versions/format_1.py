@@ -66,6 +66,12 @@ def _runs_and_nodes() -> None:
         _index("runs", name)
     op.create_table("usages", *_key(_ID, "run_id"), *_columns(sql.Text, "document"))
     op.create_table(
+        "digests",
+        *_key(_ID, "cluster_id since"),
+        *_columns(sql.Text, "version"),
+        *_columns(sql.LargeBinary, "content"),
+    )
+    op.create_table(
         "spells",
         *_key(_ID, "cluster_id"),
         *_key(sql.Text, "node"),

@@ -1,0 +1,44 @@
+"""Stored runs as the table that rules judge, with the figures of their summaries."""
+
+import io
+import zlib
+from collections.abc import Sequence
+
+import polars as pl
+
+from gputally.model.runs import Phase, Run
+from gputally.model.usage import Usage
+from gputally.rules.frame import FIGURE_SCHEMA, FRAME_VERSION, RUN_SCHEMA, run_table, usage_frame
+from gputally.store.runs import lifetime, row_of, usages_of
+from gputally.store.store import Store
+
+VERSION = f"{FRAME_VERSION}-{zlib.crc32(' '.join(RUN_SCHEMA | FIGURE_SCHEMA).encode())}"
+OWN_COLUMNS = ("stored_row", "stored_since", "stored_until", "settled")
+
+
+def digest(store: Store, runs: Sequence[Run]) -> pl.DataFrame:
+    """`settled`: its summary is complete, so telemetry would not be asked."""
+    usages = [each or Usage() for each in usages_of(store, runs)]
+    lives = list(map(lifetime, runs))
+    own = {
+        "stored_row": pl.Series(list(map(row_of, runs)), dtype=pl.Int64),
+        "stored_since": pl.Series([each.start for each in lives], dtype=pl.Float64),
+        "stored_until": pl.Series([each.end for each in lives], dtype=pl.Float64),
+    }
+    measured = pl.col("util_devices")
+    complete = (measured > 0) & (measured >= pl.col("devices"))
+    return (
+        run_table(runs)
+        .hstack(usage_frame(runs, usages))
+        .with_columns(**own, settled=(pl.col("phase") == Phase.ENDED.value) & complete)
+    )
+
+
+def packed(table: pl.DataFrame) -> bytes:
+    buffer = io.BytesIO()
+    table.write_ipc(buffer, compression="lz4", compat_level=pl.CompatLevel.oldest())
+    return buffer.getvalue()
+
+
+def unpacked(content: bytes) -> pl.DataFrame:
+    return pl.read_ipc(io.BytesIO(content))

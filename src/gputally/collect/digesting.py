@@ -1,0 +1,29 @@
+"""Keeps a digest for each six hours that are over and that alerts are likely to ask for."""
+
+from gputally.collect.digest import VERSION, digest, packed
+from gputally.collect.keeper import Keeper
+from gputally.model.units import SECONDS_PER_DAY
+from gputally.model.window import Window
+from gputally.store.digests import Digests
+from gputally.store.runs import DIGEST_SECONDS, Runs
+
+_KEPT_DAYS = 35
+_SETTLED_SECONDS = 900
+
+
+def refresh(keeper: Keeper) -> None:
+    store, cluster = keeper.store, keeper.cluster
+    if (collected := cluster.collected) is None:
+        return
+    start = max(collected.start, collected.end - _KEPT_DAYS * SECONDS_PER_DAY)
+    first = int(start // DIGEST_SECONDS * DIGEST_SECONDS)
+    over = range(first, int(collected.end - _SETTLED_SECONDS - DIGEST_SECONDS), DIGEST_SECONDS)
+    digests = Digests(store, cluster, VERSION)
+    for since in sorted(set(over) - digests.starts()):
+        runs = Runs(store, cluster).overlapping(
+            None, ending_in=Window(since, since + DIGEST_SECONDS)
+        )
+        content = packed(digest(store, runs))
+        with keeper.writing():
+            digests.put(since, content)
+            digests.forget(before=first)

@@ -1,0 +1,39 @@
+"""Ready-made tables of the runs that ended in each six hours, so that rules need not decode them.
+
+They are only a cache: a change to a run deletes its table, and a missing table is made anew.
+"""
+
+from gputally.model.window import Window
+from gputally.store.runs import DIGEST_SECONDS
+from gputally.store.store import Cluster, Store
+
+
+class Digests:
+    def __init__(self, store: Store, cluster: Cluster, version: str) -> None:
+        self._database = store.database
+        self._own = cluster.id, version
+
+    def starts(self) -> set[int]:
+        statement = "SELECT since FROM digests WHERE cluster_id = ? AND version = ?"
+        return {since for (since,) in self._database.rows(statement, self._own)}
+
+    def ending_after(self, instant: float) -> dict[Window, bytes]:
+        rows = self._database.rows(
+            "SELECT since, content FROM digests "
+            "WHERE cluster_id = ? AND version = ? AND since > ? ORDER BY since",
+            (*self._own, instant - DIGEST_SECONDS),
+        )
+        return {Window(since, since + DIGEST_SECONDS): content for since, content in rows}
+
+    def put(self, since: int, content: bytes) -> None:
+        self._database.run(
+            "INSERT INTO digests (cluster_id, version, since, content) VALUES (?, ?, ?, ?) "
+            "ON CONFLICT (cluster_id, since) "
+            "DO UPDATE SET version = excluded.version, content = excluded.content",
+            (*self._own, since, content),
+        )
+
+    def forget(self, before: float) -> None:
+        self._database.run(
+            "DELETE FROM digests WHERE cluster_id = ? AND since < ?", (self._own[0], before)
+        )
