@@ -134,6 +134,6 @@ def advice_for_job(site: Site, runs: Sequence[Run]) -> Table:
         Column("slowdown", Kind.DECIMAL, shown=False),
         Column("container", shown=len(rows) > 1, optional=True),
         Column("advice", Kind.PROSE, ""),
-        Column("change", Kind.PROSE, "", optional=True),
+        Column("change", Kind.CODE, "", optional=True),
     ]
     return Table(name="advice", title="Advice", columns=columns, rows=rows)

@@ -211,7 +211,7 @@ def _change_tables(plans: Sequence[tuple[Snapshot, Plan]]) -> list[Table]:
                 snapshot.system: wording(snapshot.system).layout_text(nodes),
             }
             changes += [where | {"for": name, "change": text} for name, text in texts.items()]
-    code = [Column("for"), Column("change", Kind.PROSE)]
+    code = [Column("for"), Column("change", Kind.CODE)]
     counts = [Column("cards", Kind.COUNT), Column("layout")]
     return [
         Table(name="layouts", title="Layouts", columns=[*_WHERE, *counts], rows=layouts),

@@ -110,7 +110,7 @@ def _advice_table(advices: list[Advice], survey: Survey, *, one: bool) -> Table:
         Column("wait_seconds", Kind.SECONDS, "Wait now", optional=True),
         Column("target_wait_seconds", Kind.SECONDS, "Wait there", optional=True),
         Column("caveat", shown=False),
-        Column("change", Kind.PROSE, shown=one, optional=True),
+        Column("change", Kind.CODE, shown=one, optional=True),
     ]
     return Table(name="advice", title="Advice", columns=columns, rows=list(map(_row, advices)))
 

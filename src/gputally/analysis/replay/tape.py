@@ -1,0 +1,107 @@
+"""A window's readings in memory, from which any moment's view can be had without its future."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import polars as pl
+from msgspec.structs import replace
+
+from gputally.analysis.attribution import Attribution
+from gputally.analysis.buckets import BUCKET_SECONDS
+from gputally.analysis.run_usage import namings_in
+from gputally.analysis.sights import View, sights_of
+from gputally.analysis.stays import Surroundings, names, stay_of
+from gputally.analysis.tally import Share, Sum, weighted_rows
+from gputally.model.readings import Reading
+from gputally.model.runs import Phase, Run
+from gputally.model.telemetry import Chunk
+from gputally.model.window import Window
+
+_BINS = {"run": pl.UInt32, "gpu": pl.UInt32, "until": pl.Int64}
+_BINS_SCHEMA = _BINS | {"work": pl.Float64, "seconds": pl.Float64}
+
+
+def as_of(run: Run, now: float) -> Run:
+    """A run that had started by then, without what was learnt of it later."""
+    if run.ended_at is not None and run.ended_at <= now:
+        return run
+    return replace(
+        run,
+        phase=Phase.HOLDING,
+        state="RUNNING" if run.container is None else "Running",
+        out_of_memory=False,
+        ended_at=None,
+        elapsed_seconds=now - (run.started_at or now),
+        summary=None,
+    )
+
+
+class Tape:
+    def __init__(self, runs: Sequence[Run], whole: Chunk, surroundings: Surroundings) -> None:
+        self._whole = whole
+        self._surroundings = surroundings
+        self._channels_on: defaultdict[str | None, list[int]] = defaultdict(list)
+        for place, channel in enumerate(whole.channels):
+            self._channels_on[channel.device.node].append(place)
+        every = pl.Series(range(len(whole.channels) + 1), dtype=pl.UInt32)
+        self._first_row = whole.spans["channel"].search_sorted(every, side="left").to_list()
+        self._nodes: defaultdict[object, set[str | None]] = defaultdict(set)
+        # For each GPU of each run and each five minutes: percent times seconds, and the seconds.
+        self.bins = self._binned(runs)
+
+    def views(self, asked: Sequence[tuple[Run, Window]], now: float) -> list[View]:
+        """What a live pass at `now` would have been told."""
+        nodes = {node for run, _ in asked for node in self._nodes[run.key]}
+        places = sorted(place for node in nodes for place in self._channels_on[node])
+        window = Window(min(window.start for _, window in asked), now + 1)
+        whole, starts = self._whole, self._whole.spans["start"]
+        rows: list[int] = []
+        numbers: list[int] = []
+        for number, place in enumerate(places):
+            low, high = self._first_row[place], self._first_row[place + 1]
+            first, stop = (_bisect(starts, at, low, high) for at in (window.start, now + 0.001))
+            rows += range(first, stop)
+            numbers += [number] * (stop - first)
+        spans = whole.spans[pl.Series(rows, dtype=pl.UInt32)]
+        chunk = Chunk(
+            window=window,
+            devices=[device for device in whole.devices if device.node in nodes],
+            channels=[whole.channels[place] for place in places],
+            spans=spans.with_columns(channel=pl.Series(numbers, dtype=pl.UInt32)).filter(
+                pl.col("last_at") <= now
+            ),
+        )
+        return sights_of(asked, [chunk], now, self._surroundings)
+
+    def _binned(self, runs: Sequence[Run]) -> pl.DataFrame:
+        whole, end = self._whole, self._whole.window.end
+        stays = {stay: n for n, run in enumerate(runs) if (stay := stay_of(run, end, whole.window))}
+        busy = defaultdict(list)
+        for place, channel in enumerate(whole.channels):
+            if channel.reading is Reading.BUSY_PCT:
+                busy[channel.device.key].append((place, channel.holder))
+        attribution = Attribution(list(stays), end, self._surroundings)
+        shares, owners = [], []
+        gpus: dict[object, int] = {}
+        for claim in attribution.claims(stays, whole.devices, namings_in(whole)):
+            stay, key = claim.stay, claim.device.key
+            self._nodes[stay.run.key].add(claim.device.node)
+            for place, holder in busy[key]:
+                if holder is None or (stay.shares and names(holder, stay.run)):
+                    shares.append(Share(Sum(), place, stay.start, stay.settled_at, stay.end))
+                    owners.append((stays[stay], gpus.setdefault((key, holder), len(gpus))))
+        if not shares:
+            return pl.DataFrame(schema=_BINS_SCHEMA)
+        whose = pl.DataFrame(owners, schema=dict.fromkeys(("run", "gpu"), pl.UInt32), orient="row")
+        rows = weighted_rows(whole, shares)
+        return (
+            rows.hstack(whose[rows["slot"]])
+            .with_columns(until=((pl.col("start") // BUCKET_SECONDS + 1) * BUCKET_SECONDS))
+            .group_by("run", "gpu", pl.col("until").cast(pl.Int64))
+            .agg(work=(pl.col("mean") * pl.col("weight")).sum(), seconds=pl.col("weight").sum())
+            .sort(*_BINS)
+        )
+
+
+def _bisect(starts: pl.Series, at: float, low: int, high: int) -> int:
+    return low + int(starts.slice(low, high - low).search_sorted(at, side="left"))
