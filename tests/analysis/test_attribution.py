@@ -161,6 +161,16 @@ def test_t26_t27_s8_mig_under_jobstats(ratio, percent):
     assert (gpu.util_pct, gpu.mem_total_gib, gpu.mem_peak_gib) == (percent, 10, None)
 
 
+def test_labels_that_name_two_holders_show_a_shared_card():
+    fleet = Fleet(*(util(in_pod(name, vgpu=name), 70) for name in "pq"))
+    assert own_figures(fleet.usages(job("ml/p"))) == [(70, True)]
+
+
+def test_a_whole_cards_holder_falls_back_on_its_own_series():
+    assert Fleet(hami_util("p", A, 40)).gpu(job("ml/p")).util_pct == 40
+    assert Fleet(hami_util("p", A, 40), util(A, 45)).gpu(job("ml/p")).util_pct == 45
+
+
 def test_t20_use_is_apart_from_allocation():
     run = job("ml/p", seconds=10 * HOUR)
     [usage] = Fleet(dev("GPU_UTIL", in_pod("p"), [20] * 1200)).usages(run)
@@ -326,7 +336,7 @@ class TestHosts:
 
     def test_s13_a_negative_value_is_unknown(self):
         fleet = Fleet(steady("cgroup_memory_total_bytes", dict(self.JOB), -1))
-        assert fleet.usages(job())[0].hosts[0].mem_total_gib is None
+        assert figures_of(job(), fleet.usages(job())[0]).host_mem_total_gib is None
 
     def test_cadvisor_counts_a_restarted_container_once(self):
         pod = {"pod": "p", "namespace": "ml", "node": "n1"}

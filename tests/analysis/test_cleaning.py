@@ -106,7 +106,9 @@ def test_t9_the_exporter_is_never_a_holder(target):
     assert [ids(row) for row in cards] == [["ml/train"], []]
 
 
-@pytest.mark.parametrize("pod", ["dcgm-exporter-x", "watcher-x7k2p"])
+@pytest.mark.parametrize(
+    "pod", ["dcgm-exporter-x", "watcher-x7k2p", "nvidia-device-plugin-daemonset-x7k2p"]
+)
 def test_t9_also_where_no_card_is_held(pod):
     assert ids(Fleet(dev("GPU_UTIL", A | {"pod": pod, "job": "watcher"}, [0])).card) == []
 

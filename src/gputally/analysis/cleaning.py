@@ -135,15 +135,20 @@ def _drop_stale(sheet: Sheet, stale_after: float, remarks: Remarks) -> None:
     if still.is_empty():
         return
     numbers = {key: n for n, key in enumerate({each.card_key for each in sheet.devices})}
-    card = sheet.per_channel([numbers[each.device.card_key] for each in sheet.channels])
+
+    def cards(frame: pl.DataFrame) -> pl.Series:
+        return sheet.by_device(frame, lambda device: numbers[device.card_key])
+
     stretches = still.group_by("stretch").agg(
         _channel.first(), _start.first(), until=pl.col("end").last()
     )
-    stretches = stretches.select("stretch", "until", card=card, since=_start).sort("since")
+    stretches = stretches.select("stretch", "until", card=cards(stretches), since=_start).sort(
+        "since"
+    )
     for group, frame in sheet.groups.items():
         if group[0] in _CHANGING and not group[1]:
             marked = (
-                frame.with_columns(card=card)
+                frame.with_columns(card=cards(frame))
                 .sort("start")
                 .join_asof(
                     stretches, left_on="start", right_on="since", by="card", check_sortedness=False
@@ -175,8 +180,8 @@ def _settle_memory(sheet: Sheet) -> None:
     used = sheet.groups[Reading.MEM_USED_GIB, False] = used.filter(fits)
     # Most exporters give only the parts.
     told = {sheet.channels[place].device for place in total["channel"].unique()}
-    places = [n for n, each in enumerate(sheet.channels) if each.device in told]
-    free = sheet.get(Reading.MEM_FREE_GIB).filter(~_channel.is_in(places))
+    free = sheet.get(Reading.MEM_FREE_GIB)
+    free = free.filter(sheet.by_device(free, lambda device: float(device in told)) == 0)
     reserved = beside(free, sheet.get(Reading.MEM_RESERVED_GIB)).fill_null(0)
     summed = free.with_columns(value=_value + beside(free, used, 0.5) + reserved).filter(_value > 0)
     summed = sheet.derive(summed, Reading.MEM_TOTAL_GIB)
@@ -216,8 +221,7 @@ def _find_busy(sheet: Sheet, quiet_seconds: float, remarks: Remarks) -> None:
         part = busy.filter(pl.col("signal") == number).drop("signal")
         # A device's spans may come from several channels; any one of them can stand for it.
         sources = {sheet.channels[place].device: place for place in part["channel"].unique()}
-        same = sheet.per_channel([sources.get(each.device) for each in sheet.channels])
-        part = part.with_columns(channel=same.cast(pl.UInt32))
+        part = part.with_columns(channel=sheet.by_device(part, sources.get).cast(pl.UInt32))
         parts.append(sheet.derive(part, Reading.BUSY_PCT, ACTIVITY[number]))
     if parts:
         sheet.groups[Reading.BUSY_PCT, False] = pl.concat(parts)
@@ -227,10 +231,8 @@ def _draws_like_busy(sheet: Sheet, zeros: pl.DataFrame) -> pl.Series:
     """Power alone proves no use: some cards draw 400 W with nothing in their memory."""
     models = {name: find_model(name) for name in {each.model for each in sheet.devices}}
     rated = {name: model.tdp_watts if model else None for name, model in models.items()}
-    tdp = zeros.select(sheet.per_channel([rated[each.device.model] for each in sheet.channels]))
-    drawing = (
-        beside(zeros, sheet.get(Reading.POWER_WATTS)) >= _LOADED_SHARE_OF_TDP * tdp.to_series()
-    )
+    tdp = sheet.by_device(zeros, lambda device: rated[device.model])
+    drawing = beside(zeros, sheet.get(Reading.POWER_WATTS)) >= _LOADED_SHARE_OF_TDP * tdp
     holding = beside(zeros, sheet.get(Reading.MEM_USED_GIB)) >= EMPTY_GIB
     return (drawing & holding.fill_null(True)).fill_null(False)
 

@@ -10,7 +10,7 @@ from gputally.analysis.attribution import Attribution, Claim
 from gputally.analysis.cleaning import EMPTY_GIB
 from gputally.analysis.device_index import Naming, in_other_cluster
 from gputally.analysis.figures import devices_held
-from gputally.analysis.stays import Stay, Surroundings, label_keys, names
+from gputally.analysis.stays import SETTLING_SECONDS, Stay, Surroundings, label_keys, names
 from gputally.analysis.tally import Share, Sum, Tally
 from gputally.model.hostlist import natural_key
 from gputally.model.readings import HOST, Channel, Hardware, Reading
@@ -103,7 +103,8 @@ def _add(
 ) -> None:
     by_device: defaultdict[str, list[tuple[int, Channel]]] = defaultdict(list)
     on_hosts: defaultdict[str | None, list[tuple[int, Channel]]] = defaultdict(list)
-    for place, channel in enumerate(chunk.channels):
+    for place in chunk.spans["channel"].unique().sort():
+        channel = chunk.channels[place]
         if channel.device.hardware is Hardware.HOST and channel.holder:
             on_hosts[channel.holder.id].append((place, channel))
         elif channel.reading in GPU_READINGS and channel.reading is not Reading.HELD:
@@ -116,7 +117,7 @@ def _add(
         stay, held = claim.stay, _enter(accounts[claim.stay], claim)
         for place, channel in by_device[claim.device.key]:
             holder, busy = channel.holder, channel.reading is Reading.BUSY_PCT
-            if holder and not (stay.shares and holder.pid is None and names(holder, stay.run)):
+            if holder and not (holder.pid is None and names(holder, stay.run)):
                 continue
             if busy and not holder:
                 signals.append((len(shares), held.signals, channel.detail))
@@ -145,23 +146,24 @@ def _enter(account: _Account, claim: Claim) -> _OnDevice:
 def _notice_company(
     claims: list[Claim], namings: list[Naming], accounts: dict[Stay, _Account]
 ) -> None:
-    if not (sharing := [each for each in claims if each.stay.shares]):
-        return
     named: defaultdict[str, list[Naming]] = defaultdict(list)
     claimed: defaultdict[str, list[Stay]] = defaultdict(list)
     for naming in namings:
         named[naming.device.key].append(naming)
     for claim in claims:
         claimed[claim.device.key].append(claim.stay)
-    for claim in sharing:
+    for claim in claims:
         stay, key = claim.stay, claim.device.key
-        times = [
-            (each.start, each.last_at + 1)
-            for each in named[key]
-            if not names(each.holder, stay.run)
-        ]
-        times += [(other.start, other.end) for other in claimed[key] if other is not stay]
-        accounts[stay].devices[key].has_company |= any(stay.overlap_seconds(*t) > 0 for t in times)
+        labels = [each for each in named[key] if not names(each.holder, stay.run)]
+        times = [(each.start, each.last_at + 1) for each in labels]
+        if stay.shares:
+            times += [(other.start, other.end) for other in claimed[key] if other is not stay]
+        elif claim.evidence is not Evidence.LABEL:
+            continue
+        # The scheduler may not show that a card is shared; labels that name two holders do.
+        least = 0 if stay.shares else 2 * SETTLING_SECONDS
+        if any(stay.overlap_seconds(*each) > least for each in times):
+            accounts[stay].devices[key].has_company = True
 
 
 def _host_shares(
@@ -222,7 +224,7 @@ def _pick(candidates: list[GpuUse], count: int) -> list[GpuUse]:
 def _gpu_use(stay: Stay, held: _OnDevice) -> GpuUse:
     claim, device, card, own = held.claim, held.claim.device, held.card, held.own
     # An exporter that measures holders lists them all, so a lone one has the card to itself.
-    alone = not stay.shares or (not held.has_company and any(s.seconds for s in own.values()))
+    alone = not held.has_company and (not stay.shares or any(s.seconds for s in own.values()))
     busy, own_busy = _own_or_card(Reading.BUSY_PCT, held)
     memory, own_memory = _own_or_card(Reading.MEM_USED_GIB, held)
     limit = own[Reading.MEM_TOTAL_GIB].peak if own_memory else None
@@ -260,7 +262,8 @@ def _gpu_use(stay: Stay, held: _OnDevice) -> GpuUse:
 
 def _own_or_card(reading: Reading, held: _OnDevice) -> tuple[Sum, bool]:
     own, card = held.own[reading], held.card[reading]
-    return (own, True) if own.seconds > card.seconds / 2 else (card, False)
+    enough = 0.5 if held.claim.stay.shares or held.has_company else 2  # Of the card's time.
+    return (own, True) if own.seconds > enough * card.seconds else (card, False)
 
 
 def _host_use(stay: Stay, node: str | None, sums: Sums) -> HostUse:

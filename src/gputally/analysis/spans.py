@@ -1,7 +1,7 @@
 """Samples become spans: each stands until the next, and what is impossible is no reading."""
 
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import polars as pl
 from msgspec.structs import astuple, replace
@@ -95,8 +95,12 @@ class Sheet:
         """What `at` adds to a time."""
         return self._numbers[device] * self._stride - self._origin
 
-    def per_channel(self, values: list[float | None]) -> pl.Expr:
-        return pl.lit(pl.Series(values, dtype=pl.Float64)).gather("channel")
+    def by_device(self, frame: pl.DataFrame, value: Callable[[Device], float | None]) -> pl.Series:
+        """For each span, a value that depends on its device."""
+        places = frame["channel"].unique()
+        values = pl.Series([value(self.channels[n].device) for n in places], dtype=pl.Float64)
+        table = pl.repeat(None, len(self.channels), dtype=pl.Float64, eager=True)
+        return table.scatter(places, values)[frame["channel"]] if len(places) else values
 
     def derive(self, frame: pl.DataFrame, reading: Reading, detail: str = "") -> pl.DataFrame:
         """The same spans, under new channels of another reading."""

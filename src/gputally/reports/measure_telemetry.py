@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gputally.analysis.figures import figures_of
-from gputally.analysis.run_usage import GPU_READINGS, HOST_READINGS, usage_of
+from gputally.analysis.run_usage import FINER, GPU_READINGS, HOST_READINGS, usage_of
 from gputally.analysis.stays import Stay, Surroundings, stay_of
 from gputally.model.errors import SourceError
 from gputally.model.fleet import Snapshot
@@ -29,6 +29,7 @@ class Wish(Struct, frozen=True, kw_only=True):
     thorough: bool
     window: Window | None
     hosts: bool
+    finer: bool
     series_window: Window | None
 
 
@@ -67,7 +68,7 @@ def with_telemetry(
         lambda: _other_runs(site, systems, Window(windows[0].start, windows[-1].end)),
     )
     failures = len(site.remarks.problems)
-    chunks = telemetry.history(query_for(asked, hosts=wish.hosts), windows)
+    chunks = telemetry.history(query_for(asked, hosts=wish.hosts, finer=wish.finer), windows)
     measured = usage_of(list(stays.values()), chunks, site.now, surroundings, wish.series_window)
     failed = len(site.remarks.problems) > failures
     usages = list(stored)
@@ -76,7 +77,7 @@ def with_telemetry(
     return usages
 
 
-def query_for(runs: Sequence[Run], *, hosts: bool) -> Query:
+def query_for(runs: Sequence[Run], *, hosts: bool, finer: bool = True) -> Query:
     holders = set()
     for run in runs:
         namespace, slash, pod = run.id.partition("/")
@@ -85,6 +86,7 @@ def query_for(runs: Sequence[Run], *, hosts: bool) -> Query:
         else:
             holders |= {Holder(job=run.raw_id), Holder(job=run.id)}
     on_gpus = GPU_READINGS if any(run.gpus != 0 for run in runs) else frozenset()
+    on_gpus = on_gpus if finer else on_gpus - set(FINER)
     return Query(
         readings=on_gpus | HOST_READINGS if hosts else on_gpus,
         nodes=tuple({node for run in runs for node in run.nodes}),

@@ -67,6 +67,12 @@ def test_a_reply_is_read_as_json_reads_it(rows, indent):
     assert listed(parse_reply(encode_reply(batch).encode(), "x")) == listed(batch)
 
 
+def test_samples_are_put_in_order_once_each_and_impossible_times_dropped():
+    values = [[3, "3"], [1, "1"], [1, "1"], [1790000000000, "9"], [2, "2"]]
+    batch = parse_reply(json.dumps(envelope([{"values": values}])).encode(), "x")
+    assert listed(batch) == [({}, [(1, 1), (2, 2), (3, 3)])]
+
+
 def test_special_values_and_a_scalar():
     values = [[1, "NaN"], [2, "+Inf"], [3, "-Inf"]]
     [(_, samples)] = listed(parse_reply(json.dumps(envelope([{"values": values}])).encode(), "x"))

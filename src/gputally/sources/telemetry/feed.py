@@ -56,6 +56,7 @@ class ExporterFeed:
         self._tables = Tables(settings)
         self._translator = Translator(settings, self._tables, remarks)
         self._exporters = [parse_url(each, "--scrape") for each in exporters]
+        self.expects_samples = True  # If so, a window without any is a problem.
         self._server = None
         if prometheus:
             url = parse_url(prometheus, "--prometheus")
@@ -213,7 +214,7 @@ class ExporterFeed:
         for window, batch in reader.chunks(windows, progress) if plan else ():
             empty &= not batch.labels
             yield window, batch
-        if empty and not quiet and len(self._remarks.problems) == failures:
+        if empty and self.expects_samples and not quiet and len(self._remarks.problems) == failures:
             self._explain_silence(query, Window(windows[0].start, windows[-1].end))
 
     def _explain_silence(self, query: Query, window: Window) -> None:

@@ -26,6 +26,7 @@ _REQUESTS_AT_ONCE = 2
 _MOST_NAMES = 100  # For more nodes, jobs or pods than this, the whole fleet is read.
 _MOST_FAILURES = 3
 _PROGRESS_STEPS = 100
+_OF_CONTAINERS = "container_"
 
 Plan = Mapping[str, Mapping[str, str]]  # For each metric, regular expressions for its labels.
 
@@ -33,6 +34,8 @@ Plan = Mapping[str, Mapping[str, str]]  # For each metric, regular expressions f
 def make_plan(
     server: Prometheus, tables: Tables, names: list[str], query: Query, window: Window
 ) -> Plan:
+    if query.holders and not any(holder.pod for holder in query.holders):
+        names = [name for name in names if not name.startswith(_OF_CONTAINERS)]
     names = server.present(names, window)
     on_gpus = [name for name in names if not tables.by_name[name][0].about_hosts]
     targets = _targets(server, tables, on_gpus, query, window) if on_gpus else None
@@ -63,8 +66,8 @@ def _targets(
 
 
 def _of_holders(name: str, query: Query) -> dict[str, str]:
-    """Most containers of a cluster hold no GPU, so these are never read for all."""
-    if not name.startswith("container_"):
+    """Most containers of a cluster hold no GPU, so these are narrowed where that can be done."""
+    if not name.startswith(_OF_CONTAINERS):
         return {}
     facts = {
         "namespace": {each.namespace for each in query.holders if each.namespace},

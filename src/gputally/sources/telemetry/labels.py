@@ -28,7 +28,7 @@ _POOR_RANK = len(NODE_LABELS) + 1
 _BARE_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 _CONTAINER_ID = re.compile(r"[0-9a-f]{12}")
 _EXPORTER_POD = re.compile(
-    r"(^|-)(dcgm-exporter|dcgm|gpu-exporter|metrics-exporter|device-plugin)(-[a-z0-9]{1,10})?$"
+    r"(^|-)(dcgm-exporter|gpu-exporter|metrics-exporter|device-plugin)(-[a-z0-9]{1,10}){0,2}$"
 )
 _DAEMON_SUFFIX = re.compile(r"-[bcdfghjklmnpqrstvwxz24-9]{5}")
 

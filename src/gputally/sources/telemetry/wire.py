@@ -172,7 +172,12 @@ def _read_pairs(arrays: list[Raw]) -> pl.DataFrame:
     pairs = pl.read_csv(
         text, has_header=False, eol_char="]", quote_char=None, schema=SCHEMA, ignore_errors=True
     )
-    return pairs.with_columns(pl.col("series").forward_fill()).filter(pl.col("time").is_finite())
+    series, time = pl.col("series"), pl.col("time")
+    pairs = pairs.with_columns(series.forward_fill()).filter(time.is_between(0, _LATEST_SECONDS))
+    # VictoriaMetrics keeps a sample that was written twice.
+    if pairs.select(((series == series.shift(1)) & (time <= time.shift(1))).any()).item():
+        return pairs.unique(["series", "time"], keep="last").sort("series", "time")
+    return pairs
 
 
 def is_web_page(text: str) -> bool:
