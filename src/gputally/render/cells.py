@@ -52,7 +52,7 @@ def cell_text(column: Column, row: Row) -> str:
     if kind is Kind.TIME:
         return local_time(value).strftime("%Y-%m-%d %H:%M")
     if kind is Kind.HOLDERS:
-        return printable(", ".join(map(_holder, value)))
+        return printable(", ".join(map(holder_text, value)))
     return printable(plain(value))
 
 
@@ -89,7 +89,7 @@ def _quantity(kind: Kind, value: float) -> str:
     return digits + " GiB" if kind is Kind.GIB else digits
 
 
-def _holder(holder: Row) -> str:
+def holder_text(holder: Row) -> str:
     if holder.get("shares"):
         amount = f"{holder['shares']} shares"
     else:

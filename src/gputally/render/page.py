@@ -67,6 +67,8 @@ def _cell(column: Column, row: Row) -> str:
         return f"<td>{_bar(column, row)}</td>"
     if column.kind is Kind.SERIES:
         return f"<td>{_chart(column, row)}</td>"
+    if column.kind is Kind.CODE:
+        return f"<td>{_tag('pre', row.get(column.name) or '')}</td>"
     text = cells.cell_text(column, row)
     return _tag("td", text, cells.TONES.get(text) if column.kind is Kind.STATUS else _align(column))
 
@@ -91,17 +93,26 @@ def _bar_legend(column: Column) -> str:
     return f'<p class="legend">{keys}</p>'
 
 
-def _chart(column: Column, row: Row) -> str:
+def sparkline(column: Column, row: Row) -> str:
+    """The series alone, without axes."""
     values: Sequence[float | None] = row.get(column.name) or []
-    known = [value for value in values if value is not None]
-    if not known:
+    if not (top := _top(column, values)):
         return ""
-    top = max(column.ceiling or 0, *known) or 1
-    bottom, right = _CHART_TOP + _CHART_HEIGHT, _CHART_LEFT + _CHART_WIDTH
-    step = _CHART_WIDTH / max(1, len(values) - 1)
-    scale = _CHART_HEIGHT / top
-    axes = f"M{_CHART_LEFT} {_CHART_TOP}H{right}M{_CHART_LEFT} {bottom}H{right}"
-    path = ""
+    return (
+        f'<svg class="spark" role="img" aria-label="{escape(cells.heading(column))}" '
+        f'viewBox="{_CHART_LEFT} 0 {_CHART_WIDTH} {_CHART_HEIGHT + 2 * _CHART_TOP}" '
+        f'preserveAspectRatio="none"><path d="{_trace(values, top)}"/></svg>'
+    )
+
+
+def _top(column: Column, values: Sequence[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return (max(column.ceiling or 0, *known) or 1) if known else None
+
+
+def _trace(values: Sequence[float | None], top: float) -> str:
+    step, scale = _CHART_WIDTH / max(1, len(values) - 1), _CHART_HEIGHT / top
+    bottom, path = _CHART_TOP + _CHART_HEIGHT, ""
     for gap, stretch in groupby(enumerate(values), lambda point: point[1] is None):
         if not gap:  # Each stretch is a line of its own, so that a gap is drawn as a gap.
             path += "M" + "L".join(
@@ -109,6 +120,15 @@ def _chart(column: Column, row: Row) -> str:
                 for place, value in stretch
             )
             path += "h0"  # Makes a lone reading a dot.
+    return path
+
+
+def _chart(column: Column, row: Row) -> str:
+    values: Sequence[float | None] = row.get(column.name) or []
+    if not (top := _top(column, values)):
+        return ""
+    bottom, right = _CHART_TOP + _CHART_HEIGHT, _CHART_LEFT + _CHART_WIDTH
+    axes = f"M{_CHART_LEFT} {_CHART_TOP}H{right}M{_CHART_LEFT} {bottom}H{right}"
     labels = [(_CHART_LEFT - 4, _CHART_TOP + 4, "end", f"{top:.4g}")]
     labels.append((_CHART_LEFT - 4, bottom + 3, "end", "0"))
     for part, x, anchor in zip(column.parts, (_CHART_LEFT, right), ("start", "end"), strict=False):
@@ -118,7 +138,7 @@ def _chart(column: Column, row: Row) -> str:
         f'<svg role="img" aria-label="{escape(cells.heading(column))}" '
         f'width="{right + 4}" height="{bottom + 16}">'
         f'<path class="axis" d="{axes}"/>'
-        f'<path class="trace" d="{path}"/>'
+        f'<path class="trace" d="{_trace(values, top)}"/>'
         + "".join(f'<text x="{x}" y="{y}" text-anchor="{a}">{t}</text>' for x, y, a, t in labels)
         + "</svg>"
     )

@@ -1,0 +1,18 @@
+import click
+
+from gputally.cli.frame import reporting
+from gputally.model.report import Report
+from gputally.reports.site import Site
+
+
+@click.command("overview")
+@reporting(watch=True)
+def command(site: Site) -> Report:
+    """The fleet on one screen: use now, hours, cost, the largest waste and sick cards.
+
+    \b
+    gputally overview --since 30d
+    """
+    from gputally.reports.overview import overview_report
+
+    return overview_report(site)

@@ -1,0 +1,102 @@
+"""Starts the web server on the commands of this program."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from importlib.util import find_spec
+
+import click
+from msgspec.structs import replace
+
+from gputally.cli.console import say
+from gputally.cli.main import program
+from gputally.config.load import Config
+from gputally.config.settings import Secret
+from gputally.model.errors import UsageError
+from gputally.reports.site import Site
+from gputally.web.settings import ServeSettings
+
+_PATIENCE_SECONDS = 2
+_EXTRA = ("authlib", "fastapi", "itsdangerous", "jinja2", "plotly", "uvicorn")
+
+
+def require_server() -> None:
+    if missing := [name for name in _EXTRA if find_spec(name) is None]:
+        raise UsageError(
+            f"The web server needs {', '.join(missing)}. "
+            "Install them with: pip install 'gputally[server]'"
+        )
+
+
+def command_named(words: str) -> click.Command:
+    command: click.Command | None = program
+    for word in words.split():
+        assert isinstance(command, click.Group)
+        command = command.get_command(click.Context(command), word)
+    assert command, f"there is no command {words}"
+    return command
+
+
+def serve(
+    config: Config,
+    *,
+    host: str | None = None,
+    port: int | None = None,
+    collect: bool = False,
+    made_up_logs: bool = False,
+) -> None:
+    """Returns when it is told to stop. `made_up_logs`: the audit log is simulated too."""
+    require_server()
+    from gputally.web.server import Server
+
+    settings = config.section("serve", ServeSettings)
+    if settings.socket and (host or port):
+        raise UsageError("serve.socket is set, so no port is opened. Leave out --host and --port.")
+    port = settings.port if port is None else port
+    settings = replace(settings, host=host or settings.host, port=port)
+    reading = _reading_the_store(config) if collect else config
+    server = Server(reading, settings, command_named, collecting=collect, made_up_logs=made_up_logs)
+    for line in server.greeting():
+        say(line)
+    # The server passes the signal on once it has stopped, and the collector must end as well.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with _collecting(config, server.stopped, server.stop) if collect else nullcontext():
+        server.run()
+
+
+def _reading_the_store(config: Config) -> Config:
+    location = Site(config, live=True).store_location
+    if location is None:
+        raise UsageError("--collect fills a store, and --store is none. Leave one of them out.")
+    if config.settings.saved or config.settings.until:
+        raise UsageError(
+            "--collect follows live systems. Use `collect --once` for --from or --until."
+        )
+    settings = replace(config.settings, store=Secret(location), since=None)
+    return replace(config, settings=settings, named=frozenset())
+
+
+@contextmanager
+def _collecting(
+    config: Config, stop: threading.Event, give_up: Callable[[], None]
+) -> Iterator[None]:
+    """A collector that dies takes the server with it, so that whatever restarts it knows."""
+    from gputally.cli.commands.collect import PassLog
+    from gputally.reports.collect import collect_until
+
+    failures: list[BaseException] = []
+
+    def collect() -> None:
+        try:
+            collect_until(stop, lambda: Site(config, live=True), PassLog().tell)
+        except BaseException as error:
+            failures.append(error)
+            give_up()
+
+    thread = threading.Thread(target=collect, daemon=True)
+    thread.start()
+    yield
+    thread.join(_PATIENCE_SECONDS)  # To hand its leases on. Any moment is safe to stop at.
+    if failures:
+        raise failures[0]

@@ -1,0 +1,106 @@
+"""The fleet on one screen: where the hours and money went, what is in use, and what is wrong."""
+
+from copy import copy
+from itertools import groupby
+
+from msgspec.structs import replace
+
+from gputally.model.amounts import total
+from gputally.model.errors import SourceError
+from gputally.model.report import Column, Kind, Report, Row, Table
+from gputally.model.units import SECONDS_PER_DAY
+from gputally.reports.connect import telemetry
+from gputally.reports.health import health_report
+from gputally.reports.ledger import ledger_report
+from gputally.reports.nodes import nodes_report
+from gputally.reports.site import Site
+
+_SHOWN = 5
+_MOST_DAYS = 100  # Beyond that, the series is by the month.
+_PARTS = tuple(
+    f"{name}_hours" for name in "used unused unmeasured stranded unavailable free".split()
+)
+
+
+def overview_report(site: Site) -> Report:
+    now = _present(site)  # Before the ledger, which may turn the site to the default store.
+    long = site.window and site.window.seconds > _MOST_DAYS * SECONDS_PER_DAY
+    tables: list[Table] = []
+    ledger = None
+    try:
+        ledger = ledger_report(site, every="month" if long else "day")
+    except SourceError as error:
+        site.remarks.problem("ledger", str(error))
+    else:
+        own = _by_name(ledger)
+        tables += [own["ledger"], own["costs"], _periods(own["series"]), _first(own["waste"])]
+    try:
+        groups = _by_name(nodes_report(now, None, None))["groups"]
+        tables.insert(0, replace(groups, title="GPUs now"))
+    except SourceError as error:
+        if ledger is None:
+            raise
+        site.remarks.problem("nodes", str(error))
+    if site.source(telemetry.connect):
+        tables += _health(health_report(site))
+    report = site.report(
+        "overview",
+        "Overview",
+        tables,
+        window=ledger.window if ledger else site.window,
+        headline=ledger.headline if ledger else None,
+        main_table="ledger" if ledger else None,
+    )
+    # The other commands' hints at their own options would mislead here.
+    report.notes = [note for note in report.notes if not note.startswith("-")]
+    return report
+
+
+def _present(site: Site) -> Site:
+    """The same sources and remarks, without the window."""
+    present = copy(site)
+    present.settings = replace(site.settings, since=None, until=None)
+    present.__dict__.pop("window", None)
+    return present
+
+
+def _by_name(report: Report) -> dict[str, Table]:
+    return {table.name: table for table in report.tables}
+
+
+def _first(table: Table) -> Table:
+    more = len(table.rows) - _SHOWN
+    caption = f"{more:,} more: see --table {table.name}." if more > 0 else None
+    return replace(table, brief=table.rows[:_SHOWN] if caption else None, brief_caption=caption)
+
+
+def _periods(series: Table) -> Table:
+    """The ledger's series, with the clusters of each period together."""
+    rows = []
+    for period, group in groupby(series.rows, lambda row: row["period"]):
+        own = list(group)
+        rows.append({"period": period} | {part: total(row[part] for row in own) for part in _PARTS})
+    columns = [Column("period"), *(Column(part, Kind.DECIMAL) for part in _PARTS)]
+    return Table(name="series", title=series.title, columns=columns, rows=rows, shown=False)
+
+
+def _health(health: Report) -> list[Table]:
+    own = _by_name(health)
+    findings = [row for row in own["findings"].rows if row["severity"] != "info"]
+    kept = ("severity", "node", "index", "uuid", "cluster", "check", "first_at", "detail")
+    columns = [each for each in own["findings"].columns if each.name in kept]
+    verdicts = [row["verdict"] for row in own["cards"].rows]
+    counts: Row = {name: verdicts.count(name) for name in ("critical", "warning")}
+    counts |= {"cards": len(verdicts), "not_checked": verdicts.count("not checked")}
+    sick = Table(
+        name="sick",
+        title="Sick cards",
+        columns=columns,
+        rows=[{name: row[name] for name in kept} for row in findings],
+        if_empty="No check that had data found a sick card.",
+    )
+    columns = [Column(name, Kind.COUNT) for name in counts]
+    return [
+        _first(sick),
+        Table(name="health", title="Cards by verdict", columns=columns, rows=[counts], shown=False),
+    ]

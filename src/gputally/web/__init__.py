@@ -1,0 +1,1 @@
+"""The pages, the API and /metrics. They show reports, and compute nothing."""

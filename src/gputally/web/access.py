@@ -1,0 +1,180 @@
+"""The one filter between a report and whoever asked for it: pages, API, CSV and metrics alike.
+
+It works on finished reports. All viewers can then share one, and its totals are the true ones.
+"""
+
+import re
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+from msgspec.structs import replace
+
+from gputally.model.remarks import Problem
+from gputally.model.report import Kind, Report, Row, Table
+from gputally.model.runs import Run
+from gputally.web.refusal import FORBIDDEN, NOT_FOUND, NOT_SIGNED_IN, Refusal
+from gputally.web.settings import ServeSettings
+from gputally.web.viewers import Belonging, Viewer
+from gputally.web.views import View
+
+OTHERS = "(others)"
+LEFT_OUT = "Other people's workloads are left out or unnamed. Totals include them."
+NO_SUCH_WORKLOAD = "No workload with this id is known, or it is not yours to see."
+SOURCE_FAILED = "Not all of it could be read. An administrator can see why."
+_NAMING = ("id", "workload", "name", "owner", "pod", "container", "process", "pid")
+_WORD = re.compile(r"[\w@./+-]*\w")
+
+
+class Directory:
+    """Whose the runs are that a report was made from. Its rows do not always say."""
+
+    def __init__(self) -> None:
+        self.belongings: dict[Belonging, Belonging] = {}
+        self.by_id: dict[str, Belonging | None] = {}  # None: the id was given to several.
+        self.subjects: set[Belonging] = set()  # Of the runs that were looked up by id.
+
+    def add(self, runs: Iterable[Run], *, looked_up: bool = False) -> None:
+        for run in runs:
+            whose = Belonging(run.system == "kubernetes", run.owner, run.group)
+            whose = self.belongings.setdefault(whose, whose)
+            for name in (run.id, run.workload):
+                if self.by_id.setdefault(name, whose) is not whose:
+                    self.by_id[name] = None
+            if looked_up:
+                self.subjects.add(whose)
+
+
+def may_ask(settings: ServeSettings, viewer: Viewer, view: View) -> bool:
+    if view.admin_only:
+        return viewer.admin
+    return viewer.signed_in or view.name in settings.public
+
+
+def admit(settings: ServeSettings, viewer: Viewer, view: View | None = None) -> None:
+    if view and may_ask(settings, viewer, view):
+        return
+    if not viewer.signed_in:
+        raise Refusal(NOT_SIGNED_IN, "Sign in, or send a token as `Authorization: Bearer TOKEN`.")
+    if view:
+        raise Refusal(FORBIDDEN, f"Only administrators may see `{view.command}`.")
+
+
+def seen_by(
+    viewer: Viewer, view: View, report: Report, directory: Directory, *, picked: bool
+) -> Report:
+    """`picked`: an option chose whose rows these are, so their total is not the fleet's."""
+    if viewer.admin:
+        return report
+    if not all(map(viewer.may_see, directory.subjects)):
+        raise Refusal(NOT_FOUND, NO_SUCH_WORKLOAD, "id")
+    sight = _Sight(viewer, directory)
+    tables = [
+        sight.table(table, personal=not (directory.subjects or _is_shared(view, table)))
+        for table in report.tables
+    ]
+    headline = report.headline and sight.scrubbed(report.headline)
+    notes = list(map(sight.scrubbed, report.notes))
+    if picked and sight.withheld:
+        tables, headline, notes = [replace(each, total=None) for each in tables], None, []
+    sources = dict.fromkeys(problem.source for problem in report.problems)
+    return replace(
+        report,
+        tables=tables,
+        headline=headline,
+        notes=[*notes, LEFT_OUT] if sight.withheld and not picked else notes,
+        # A problem may quote any record, and names the site's files and servers.
+        problems=[Problem(source, SOURCE_FAILED) for source in sources],
+    )
+
+
+def own_rows(viewer: Viewer, view: View, report: Report, directory: Directory) -> Report:
+    """For "My jobs": what the viewer would see if they led no group and were no administrator."""
+    plain = replace(viewer, admin=False, accounts=frozenset())
+    return seen_by(plain, view, report, directory, picked=True)
+
+
+def _is_shared(view: View, table: Table) -> bool:
+    if table.name in view.regrouped:
+        return all(column.name not in ("id", "owner", "group") for column in table.columns)
+    return table.name in view.shared
+
+
+class _Sight:
+    def __init__(self, viewer: Viewer, directory: Directory) -> None:
+        self._viewer = viewer
+        self._directory = directory
+        self._scrubbed: dict[str, str] = {}
+        self.withheld = False
+
+    def table(self, table: Table, *, personal: bool) -> Table:
+        rows = table.rows
+        if personal:
+            rows = [row for row in rows if self._owns(row)]
+            self.withheld |= len(rows) < len(table.rows)
+        elif not self._directory.subjects and any(each.name == "id" for each in table.columns):
+            rows = list(map(self._unnamed, rows))
+        for column in table.columns:
+            if column.kind in (Kind.HOLDERS, Kind.PROSE) or column.name == "ids":
+                clean = self._holders if column.kind is Kind.HOLDERS else self.scrubbed
+                name = column.name
+                rows = [row | {name: clean(row[name])} if row.get(name) else row for row in rows]
+        # `brief` is a second copy of some rows, in a form of its own.
+        return replace(table, rows=rows, brief=None, brief_caption=None)
+
+    def scrubbed(self, text: Any) -> Any:
+        """Free text may name somebody: a node is "kept for ann"."""
+        if not isinstance(text, str):
+            return text
+        if text not in self._scrubbed:
+            self._scrubbed[text] = _WORD.sub(
+                lambda word: OTHERS if self._is_foreign(word[0]) else word[0], text
+            )
+        return self._scrubbed[text]
+
+    @cached_property
+    def _foreign(self) -> list[Belonging]:
+        return [each for each in self._directory.belongings if not self._viewer.may_see(each)]
+
+    @cached_property
+    def _foreign_owners(self) -> set[str | None]:
+        return {each.owner for each in self._foreign}
+
+    @cached_property
+    def _foreign_groups(self) -> set[str | None]:
+        return {each.group for each in self._foreign}
+
+    def _is_foreign(self, word: str) -> bool:
+        if "/" in word:
+            return word in self._directory.by_id and not self._owns({"id": word})
+        return word in self._foreign_owners and word != self._viewer.user
+
+    def _owns(self, row: Row) -> bool:
+        """A row that does not say whose it is, is nobody's."""
+        viewer, owner, group = self._viewer, row.get("owner"), row.get("group")
+        if name := row.get("id") or row.get("workload"):
+            known = self._directory.by_id.get(name)
+            if known is None and "/" in name:
+                known = Belonging(True, owner, group or name.partition("/")[0])
+            return viewer.may_see(known or Belonging(False, owner, group))
+        # A sum over an owner or a group is shown only if all that is in it may be.
+        if owner and owner == viewer.user and owner not in self._foreign_owners:
+            return True
+        led = group in viewer.accounts or group in viewer.namespaces
+        return led and group not in self._foreign_groups
+
+    def _unnamed(self, row: Row) -> Row:
+        name = row.get("id")
+        if not name or name.startswith("(") or self._owns(row):
+            return row
+        self.withheld = True
+        return {key: value for key, value in row.items() if key not in _NAMING} | {"id": OTHERS}
+
+    def _holders(self, holders: list[Row]) -> list[Row]:
+        def shown(holder: Row) -> Row:
+            if not (holder.get("id") or holder.get("owner")) or self._owns(holder):
+                return holder
+            self.withheld = True
+            return holder | {"id": None, "owner": OTHERS}
+
+        return list(map(shown, holders))

@@ -1,0 +1,71 @@
+"""Rows turned into what is drawn: a cell for each GPU, and the charts that the script plots."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from gputally.model.report import Row
+from gputally.model.window import local_time
+
+MOST_CELLS = 64  # On one node's tile.
+_UNHELD = ("free", "stranded", "unavailable", "unknown")
+
+
+def gpu_cells(row: Row) -> list[tuple[str, list[Row]]]:
+    """A row of `free` as its GPUs' states and holders. Their order is not the driver's."""
+    allocated, holders = row["allocated"] or 0, row["holders"] or []
+    whole = [each for each in holders if each["gpus"] and not each["gpus"] % 1]
+    held = [[each] for each in whole for _ in range(min(int(each["gpus"]), allocated))][:allocated]
+    # Which card a part is on is not in the row, so each remaining card names all that share.
+    sharers = [each for each in holders if each not in whole]
+    found = [("allocated", each) for each in (*held, *[sharers] * (allocated - len(held)))]
+    counts = {state: min(row.get(state) or 0, MOST_CELLS + 1) for state in _UNHELD}
+    return found + [(state, []) for state, count in counts.items() for _ in range(count)]
+
+
+def line_chart(row: Row, unit: str, *lines: tuple[str, str, str]) -> dict[str, Any]:
+    """Each line is a column, its name for people, and `use` or `limit`."""
+    return {
+        "kind": "lines",
+        "unit": unit,
+        "from": row["from"],
+        "until": row["until"],
+        "offset": _offset(row["until"]),
+        "lines": [
+            {"name": name, "role": role, "values": row[column]}
+            for column, name, role in lines
+            if row.get(column)
+        ],
+    }
+
+
+def bar_chart(rows: Sequence[Row], label: str, unit: str, *columns: str) -> dict[str, Any]:
+    """Stacked, a bar for each row. A column's name gives its colour."""
+    roles = {column: column.removesuffix("_hours") for column in columns}
+    return {
+        "kind": "bars",
+        "unit": unit,
+        "labels": [row[label] for row in rows],
+        "lines": [
+            {"name": role.capitalize(), "role": role, "values": [row[column] for row in rows]}
+            for column, role in roles.items()
+        ],
+    }
+
+
+def marks(rows: Sequence[Row], start: str, end: str, *words: str) -> Iterator[dict[str, Any]]:
+    for row in rows:
+        text = " ".join(str(row[each]) for each in words if row.get(each))
+        yield {"from": row[start], "until": row[end], "text": text, "grave": row.get("severity")}
+
+
+def percent_of(part: float | None, whole: float | None) -> float:
+    """A bar's length. Its figure stands beside it."""
+    usable = part is not None and whole and math.isfinite(part)
+    return round(max(0, min(100, 100 * (part or 0) / (whole or 1))), 2) if usable else 0
+
+
+def _offset(instant: float) -> float:
+    """Charts show the server's local time, as the tables do."""
+    offset = local_time(instant).utcoffset()
+    return offset.total_seconds() if offset else 0

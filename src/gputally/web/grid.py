@@ -1,0 +1,108 @@
+"""One page of a table, as the templates draw it."""
+
+import math
+from typing import Any
+
+from markupsafe import Markup
+from msgspec import Struct
+
+from gputally.model.report import Column, Kind, Row, Table
+from gputally.render import cells
+from gputally.render.page import sparkline
+from gputally.render.text import printable, printable_lines
+from gputally.web.links import Links
+
+ROWS = 50
+MOST_HOLDERS = 6
+_UNSORTABLE = (Kind.BAR, Kind.SERIES, Kind.HOLDERS)
+
+
+class Cell(Struct):
+    text: str
+    style: str = ""  # number, prose, code, status, holders, bar or drawing.
+    href: str | None = None
+    detail: Any = None  # A percentage's value, a status' tone, a bar's parts, or the holders.
+
+
+class Heading(Struct):
+    name: str
+    text: str
+    style: str
+    href: str | None
+    order: str | None  # ascending or descending, if the rows are sorted by it.
+
+
+class Grid:
+    def __init__(
+        self,
+        table: Table,
+        links: Links,
+        *,
+        page: int = 1,
+        size: int = ROWS,
+        sort: str | None = None,
+    ) -> None:
+        self.table, self._links, self._sort = table, links, sort
+        self.pages = max(1, math.ceil(len(table.rows) / size))
+        self.page = min(page, self.pages)
+        self.first = (self.page - 1) * size
+        self.rows = table.rows[self.first : self.first + size]
+        self.columns = cells.shown_columns(table, self.rows)
+
+    @property
+    def headings(self) -> list[Heading]:
+        return list(map(self._heading, self.columns))
+
+    def cells(self, row: Row) -> list[Cell]:
+        return [self._cell(column, row) for column in self.columns]
+
+    @property
+    def total(self) -> list[Cell] | None:
+        if not self.table.total or len(self.table.rows) < 2:
+            return None
+        row = self.table.total
+        own = [Cell(cells.cell_text(each, row), _style(each)) for each in self.columns[1:]]
+        return [Cell("Total"), *own]
+
+    def link(self, **changes: Any) -> str:
+        """Sorting, searching and paging are of one table at a time."""
+        same = self._links.given.get("table") in (None, self.table.name)
+        fresh = {} if same else {"sort": None, "search": None}
+        return f"{self._links.here(**fresh | changes, table=self.table.name)}#{self.table.name}"
+
+    def _heading(self, column: Column) -> Heading:
+        name, text = column.name, cells.heading(column)
+        if column.kind in _UNSORTABLE or len(self.table.rows) < 2:
+            return Heading(name, text, _style(column), None, None)
+        order = {name: "ascending", f"-{name}": "descending"}.get(self._sort or "")
+        down = order == "ascending" or (order is None and column.kind in cells.NUMERIC)
+        return Heading(
+            name, text, _style(column), self.link(sort=f"-{name}" if down else name), order
+        )
+
+    def _cell(self, column: Column, row: Row) -> Cell:
+        kind, value = column.kind, row.get(column.name)
+        if kind is Kind.BAR:
+            parts = [(part, row.get(part)) for part in column.parts]
+            return Cell("", "bar", None, [each for each in parts if each[1]])
+        if kind is Kind.SERIES:
+            return Cell(Markup(sparkline(column, row)), "drawing")
+        if kind is Kind.HOLDERS and isinstance(value, list):
+            more = len(value) - MOST_HOLDERS
+            holders = [self.holder(each, row) for each in value[:MOST_HOLDERS]]
+            return Cell(f"and {more:,} more" if more > 0 else "", "holders", None, holders)
+        if kind in (Kind.PROSE, Kind.CODE) and isinstance(value, str):
+            return Cell(printable_lines(value), kind.name.lower())
+        text = cells.cell_text(column, row)
+        if kind is Kind.STATUS:
+            return Cell(text, "status", None, cells.TONES.get(text, "neutral"))
+        href = self._links.of_cell(self.table, column.name, row)
+        return Cell(text, _style(column), href, value if kind is Kind.PERCENT else None)
+
+    def holder(self, holder: Row, row: Row) -> Cell:
+        href = self._links.workload(holder.get("id"), row.get("cluster"))
+        return Cell(printable(cells.holder_text(holder)), href=href)
+
+
+def _style(column: Column) -> str:
+    return "number" if column.kind in cells.NUMERIC else ""

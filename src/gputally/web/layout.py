@@ -1,0 +1,157 @@
+"""The templates, and what surrounds every page: the menu, the picker and the banners."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import click
+from fastapi import Request
+from fastapi.responses import HTMLResponse
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup, escape
+from msgspec import Struct
+
+from gputally import __version__
+from gputally.model.report import Column, Kind
+from gputally.model.units import duration_text
+from gputally.model.window import local_time
+from gputally.render import cells
+from gputally.render.text import printable, printable_lines
+from gputally.rules import RULE_NAMES
+from gputally.web import drawings
+from gputally.web.access import may_ask
+from gputally.web.assets import asset_url
+from gputally.web.desk import Desk
+from gputally.web.links import Links
+from gputally.web.refusal import NOT_SIGNED_IN, Refusal
+from gputally.web.signin import Doorkeeper
+from gputally.web.sitemap import PAGES, SECTIONS, Page
+from gputally.web.viewers import PUBLIC, Viewer
+from gputally.web.views import VIEWS
+
+STALE_SECONDS = 900
+
+
+class Field(Struct):
+    name: str
+    help: str
+    choices: list[str]
+    flag: bool
+    required: bool
+
+
+class Layout:
+    def __init__(self, desk: Desk, doorkeeper: Doorkeeper) -> None:
+        self._desk, self._doorkeeper = desk, doorkeeper
+        self._templates = Environment(
+            loader=PackageLoader("gputally.web"),
+            autoescape=True,
+            undefined=StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+            auto_reload=False,
+        )
+        self._templates.globals.update(
+            asset=asset_url, cells=cells, drawings=drawings, version=__version__
+        )
+        self._templates.filters.update(
+            prose=_prose,
+            shown=_shown,
+            brief=_brief,
+            moment=_moment,
+            text=lambda value: printable(str(value)),
+            holder=lambda holder: printable(cells.holder_text(holder)),
+        )
+
+    def links(self, request: Request) -> Links:
+        pairs = [each for each in request.query_params.multi_items() if each[0] != "token"]
+        return Links(request.scope["path"][1:], pairs, len(self._desk.clusters) > 1)
+
+    def fields(self, page: Page) -> Iterator[Field]:
+        door = self._desk.doors[page.report]
+        for name in door.parameters if page.fields is None else page.fields:
+            parameter = door.parameters[name]
+            kind = parameter.type
+            choices = list(map(str, kind.choices)) if isinstance(kind, click.Choice) else []
+            flag, help_text = getattr(parameter, "is_flag", False), getattr(parameter, "help", None)
+            yield Field(name, help_text or "", choices, flag, parameter.required)
+
+    def render(
+        self, template: str, request: Request, viewer: Viewer, status: int = 200, **values: Any
+    ) -> HTMLResponse:
+        desk, links = self._desk, self.links(request)
+        page = PAGES.get(links.path)
+        open_pages = [p for p in PAGES.values() if may_ask(desk.settings, viewer, VIEWS[p.report])]
+        age = desk.collected_at and max(0, time.time() - desk.collected_at)
+        surroundings = {
+            "viewer": viewer,
+            "links": links,
+            "page": page,
+            "fields": list(self.fields(page)) if page else [],
+            "rules": _rule_names(desk),
+            "part": "part" in request.query_params,
+            "menu": {name: [each for each in open_pages if each.menu == name] for name in SECTIONS},
+            "open_pages": {each.path: each for each in open_pages},
+            "clusters": desk.clusters if open_pages else [],
+            "simulated": desk.simulated,
+            "age": None if age is None else duration_text(age),
+            "stale": bool(age and age > STALE_SECONDS),
+            "may_sign_out": "until" in request.scope.get("session", ()),
+            "report": None,
+        }
+        html = self._templates.get_template(f"{template}.html").render(surroundings | values)
+        return HTMLResponse(html.encode(errors="replace"), status)
+
+    def sign_in(
+        self, request: Request, target: str, refusal: Refusal | None = None
+    ) -> HTMLResponse:
+        return self.render(
+            *("sign_in", request, PUBLIC, refusal.status if refusal else 200),
+            target=target,
+            message=str(refusal) if refusal and request.scope["path"] in _SIGNING_IN else None,
+            sso=bool(self._desk.settings.oidc_issuer),
+            one_off=bool(self._doorkeeper.one_off),
+        )
+
+    def refused(self, request: Request, refusal: Refusal) -> HTMLResponse:
+        if refusal.status == NOT_SIGNED_IN:
+            signing_in = request.scope["path"] in _SIGNING_IN
+            return self.sign_in(
+                request, "" if signing_in else self.links(request).here()[2:], refusal
+            )
+        try:
+            viewer = self._doorkeeper.viewer(request)
+        except Refusal:
+            viewer = PUBLIC
+        return self.render("refused", request, viewer, refusal.status, refusal=refusal)
+
+
+_SIGNING_IN = ("/login", "/callback")
+
+
+def _rule_names(desk: Desk) -> list[str]:
+    return list(dict.fromkeys([*(entry.name for entry in desk.config.entries), *RULE_NAMES]))
+
+
+def _prose(text: object) -> Markup:
+    """`Backquotes` become code. All else stays text."""
+    parts = printable_lines(str(text)).split("`")
+    if len(parts) % 2 == 0:
+        return escape("`".join(parts))
+    code = Markup("<code>{}</code>")
+    return Markup().join(code.format(each) if n % 2 else each for n, each in enumerate(parts))
+
+
+def _shown(value: Any, kind: str = "COUNT") -> str:
+    return cells.cell_text(Column("value", Kind[kind]), {"value": value})
+
+
+def _brief(value: float | None) -> str:
+    """For a large figure, where a third decimal is only noise."""
+    if value is None or abs(value) < 10:
+        return _shown(value)
+    return _shown(round(value, 1 if abs(value) < 100 else 0))
+
+
+def _moment(instant: float) -> str:
+    return local_time(instant).strftime("%Y-%m-%dT%H:%M")

@@ -1,0 +1,63 @@
+"""URLs. All are relative and one level deep, so they work under any proxy's path."""
+
+from collections.abc import Iterable
+from typing import Any
+from urllib.parse import urlencode
+
+from gputally.model.report import Row, Table
+from gputally.web.access import OTHERS
+
+CARRIED = ("since", "until", "cluster")  # The picker's choice, which every link keeps.
+
+
+def url(path: str, pairs: Iterable[tuple[str, Any]]) -> str:
+    query = urlencode(
+        [(k, v) for k, v in pairs if v not in (None, "")], safe="/,", errors="replace"
+    )
+    return f"./{path}?{query}" if query else f"./{path}"
+
+
+class Links:
+    def __init__(self, path: str, pairs: list[tuple[str, str]], several_clusters: bool) -> None:
+        self.path = path
+        self.pairs = [(key, value) for key, value in pairs if value and key != "part"]
+        self.given = dict(self.pairs)
+        self._carried = [(key, value) for key, value in self.pairs if key in CARRIED]
+        self._several_clusters = several_clusters
+
+    def to(self, path: str, cluster: str | None = None, **options: Any) -> str:
+        """`cluster` holds for that page alone: names repeat between clusters."""
+        within = cluster if self._several_clusters else None
+        return url(path, [*options.items(), ("in", within), *self._carried])
+
+    def here(self, **changes: Any) -> str:
+        """This page with some parameters changed, or removed by None, from its first rows."""
+        kept = [(key, value) for key, value in self.pairs if key not in {"page", *changes}]
+        return url(self.path, [*kept, *changes.items()])
+
+    def kept(self, *dropped: str) -> list[tuple[str, str]]:
+        """What a form must send again, unseen."""
+        return [(key, value) for key, value in self.pairs if key not in {"page", *dropped}]
+
+    def workload(self, name: str | None, cluster: str | None = None) -> str | None:
+        named = name and name != OTHERS and not name.startswith("(")
+        return self.to("job", cluster or self.given.get("in"), id=name) if named else None
+
+    def of_cell(self, table: Table, column: str, row: Row) -> str | None:
+        value, cluster = row.get(column), row.get("cluster") or self.given.get("in")
+        if value in (None, ""):
+            return None
+        if column in ("id", "workload", "name", "key"):
+            return self.workload(row.get("workload" if column == "workload" else "id"), cluster)
+        if column == "node":
+            return None if "[" in value or "," in value else self.to("nodes", cluster, node=value)
+        if column == "partition" or (column == "group" and table.name == "groups"):
+            return self.to("nodes", cluster, group=value)
+        if column in ("index", "uuid") and (card := _card(row)):
+            return self.to("card", self.given.get("in"), card=card)
+        return None
+
+
+def _card(row: Row) -> str | None:
+    placed = row.get("node") and row.get("index") is not None
+    return row.get("uuid") or (f"{row['node']}/{row['index']}" if placed else None)

@@ -1,0 +1,227 @@
+"""/metrics: columns of the viewer's reports, added up by a few labels."""
+
+import asyncio
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+from msgspec import Struct
+from starlette.concurrency import run_in_threadpool
+
+from gputally import __version__
+from gputally.analysis.availability import CLASSES
+from gputally.model.report import Report, Row
+from gputally.model.units import BYTES_PER_GIB, SECONDS_PER_HOUR
+from gputally.web.desk import Desk
+from gputally.web.refusal import Refusal
+from gputally.web.viewers import Viewer
+
+MEDIA_TYPE = "text/plain; version=0.0.4"
+MOST_LABEL_SETS = 500  # For each metric. The smallest of the rest are added up under OTHER.
+OTHER = "(other)"
+REPORTS: dict[str, list[tuple[str, str]]] = {
+    "free": [],
+    "nodes": [],
+    "workloads": [("since", "15m")],
+    "health": [],
+    "alerts": [],
+    "ledger": [("since", "24h")],
+}
+_COLUMN_OF = {"pool": "partition", "node_group": "group"}
+
+Samples = Iterable[tuple[Mapping[str, str], float]]
+
+
+class Metric(Struct, frozen=True):
+    name: str
+    help: str
+    source: str  # report.table
+    labels: tuple[str, ...]
+    column: str | None = None  # With neither this nor `states`, rows are counted.
+    states: Mapping[str, str] = {}  # The column for each value of the label `state`.
+    factor: float = 1
+    partial: bool = False  # A sum may leave out unknown values, as another series says how many.
+    takes: Callable[[Row], bool] = lambda row: True
+    combine: Callable[[list[float]], float] = sum
+
+
+def _occupancy(prefix: str, source: str, labels: tuple[str, ...], whose: str) -> list[Metric]:
+    cards = {
+        "capacity": ("gpus", "Physical cards"),
+        "requested": ("requested", "Cards that workloads hold"),
+        "used": ("used", "Cards times utilisation over the last 5 minutes"),
+        "measured": ("measured", "Cards whose use is known"),
+    }
+    memory = {"capacity": "mem_total_gib", "requested": "mem_requested_gib", "used": "mem_used_gib"}
+    return [
+        Metric(
+            f"{prefix}_{name}_cards",
+            f"{text}, {whose}.",
+            *(source, labels, column),
+            partial=name == "used",
+        )
+        for name, (column, text) in cards.items()
+    ] + [
+        Metric(
+            f"{prefix}_memory_{name}_bytes",
+            f"GPU memory {name}, {whose}.",
+            *(source, labels, column),
+            factor=BYTES_PER_GIB,
+            partial=name == "used",
+        )
+        for name, column in memory.items()
+    ]
+
+
+def _ongoing(row: Row) -> bool:
+    return row["ongoing"] is not False
+
+
+_STATES = {name: name for name in (*CLASSES, "unknown")}
+_LEDGER = "unavailable free stranded unused used unmeasured borrowed".split()
+_WORKLOADS = ("workloads.workloads", ("cluster", "group"))
+METRICS = [
+    Metric(
+        "gpus",
+        "GPUs as users ask for them, each in one state.",
+        *("free.nodes", ("cluster", "model")),
+        states=_STATES,
+        partial=True,
+    ),
+    Metric(
+        "pool_gpus",
+        "The same by partition or node group. Partitions may overlap.",
+        *("free.partitions", ("cluster", "pool", "model")),
+        states=_STATES,
+        partial=True,
+    ),
+    Metric(
+        "pool_pending_gpus",
+        "GPUs that waiting jobs ask of a partition or node group.",
+        *("free.overview", ("cluster", "pool"), "pending"),
+        combine=max,  # A pool's own row holds those of its models.
+    ),
+    *_occupancy("cluster", "nodes.nodes", ("cluster",), "in a cluster"),
+    *_occupancy("node_group", "nodes.groups", ("cluster", "node_group"), "in a node group"),
+    Metric("group_workloads", "Workloads that held GPUs in the last 15 minutes.", *_WORKLOADS),
+    Metric(
+        "group_requested_cards",
+        "Cards held by an account or namespace, as a mean over 15 minutes.",
+        *(*_WORKLOADS, "requested"),
+    ),
+    Metric(
+        "group_measured_cards",
+        "The part of those that is held by workloads whose own use is known.",
+        *(*_WORKLOADS, "requested"),
+        takes=lambda row: row["used"] is not None,
+    ),
+    Metric(
+        "group_used_cards",
+        "Those cards times their utilisation.",
+        *(*_WORKLOADS, "used"),
+        partial=True,
+    ),
+    Metric(
+        "last_day_card_seconds",
+        "The ledger of the last 24 hours. Borrowed time is part of used, and not of capacity.",
+        *("ledger.ledger", ("cluster",)),
+        states={name: f"{name}_hours" for name in _LEDGER},
+        factor=SECONDS_PER_HOUR,
+    ),
+    Metric(
+        "last_day_cost",
+        "What the last 24 hours cost. Unused is part of held.",
+        *("ledger.ledger", ("cluster", "currency")),
+        states={"held": "cost"} | {name: f"{name}_cost" for name in _LEDGER[:4]},
+    ),
+    Metric("health_cards", "Cards by their gravest finding.", "health.cards", ("verdict",)),
+    Metric(
+        "health_findings",
+        "Health findings that are not known to be over.",
+        *("health.findings", ("cluster", "node", "check", "severity")),
+        takes=_ongoing,
+    ),
+    Metric("alert_findings", "Runs that break a rule.", "alerts.findings", ("cluster", "rule")),
+]
+
+
+async def exposition(desk: Desk, viewer: Viewer) -> str:
+    async def report(name: str) -> Report | None:
+        try:
+            return await desk.report(viewer, name, REPORTS[name], stale=True)
+        except Refusal:
+            return None
+
+    reports = dict(zip(REPORTS, await asyncio.gather(*map(report, REPORTS)), strict=True))
+    return await run_in_threadpool(lambda: "".join(_families(reports, desk.simulated)))
+
+
+def _families(reports: dict[str, Report | None], simulated: bool) -> Iterator[str]:
+    made = {name: report for name, report in reports.items() if report}
+    about = {"version": __version__, "simulated": str(simulated).lower()}
+    yield _family("build_info", "Always 1.", [(about, 1)])
+    yield _family(
+        "report_up",
+        "1 if the report could be made. The metrics that rest on it are absent otherwise.",
+        [({"report": name}, name in made) for name in reports],
+    )
+    yield _family(
+        "report_problems",
+        "Sources or records that could not be read for the report.",
+        [({"report": name}, len(report.problems)) for name, report in made.items()],
+    )
+    yield _family(
+        "data_timestamp_seconds",
+        "The moment that the report describes: with a store, its latest collection.",
+        [({"report": name}, report.as_of) for name, report in made.items()],
+    )
+    for metric in METRICS:
+        name, _, table = metric.source.partition(".")
+        tables = made[name].tables if name in made else []
+        rows = [row for each in tables if each.name == table for row in each.rows]
+        yield _family(metric.name, metric.help, samples_of(metric, rows))
+
+
+def samples_of(metric: Metric, rows: list[Row]) -> Samples:
+    """What is not measured has no sample. It is never zero."""
+    columns: Mapping[str, str | None] = metric.states or {"": metric.column}
+    amounts: dict[tuple[str, ...], dict[str, list[float | None]]] = {}
+    for row in filter(metric.takes, rows):
+        key = tuple(str(row.get(_COLUMN_OF.get(label, label)) or "") for label in metric.labels)
+        for state, column in columns.items():
+            amounts.setdefault(key, {}).setdefault(state, []).append(
+                row.get(column) if column else 1
+            )
+    sums = {key: dict(_combined(metric, own)) for key, own in amounts.items()}
+    # A critical finding must not vanish among a thousand warnings.
+    ranked = sorted(sums, key=lambda key: ("critical" not in key, -sum(sums[key].values()), key))
+    for key in ranked[MOST_LABEL_SETS:]:
+        rest = sums.setdefault((OTHER,) * len(key), {})
+        for state, value in sums.pop(key).items():
+            rest[state] = rest.get(state, 0) + value
+    for key, own in sorted(sums.items()):
+        labels = dict(zip(metric.labels, key, strict=True))
+        for state, value in own.items():
+            yield labels | ({"state": state} if state else {}), value * metric.factor
+
+
+def _combined(
+    metric: Metric, by_state: dict[str, list[float | None]]
+) -> Iterator[tuple[str, float]]:
+    for state, values in by_state.items():
+        known = [value for value in values if value is not None]
+        if known and (metric.partial or len(known) == len(values)):
+            yield state, metric.combine(known)
+
+
+def _family(name: str, help_text: str, samples: Samples) -> str:
+    def quoted(text: str) -> str:
+        return text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
+
+    name = f"gputally_{name}"
+    lines = [
+        name
+        + "{"
+        + ",".join(f'{k}="{quoted(v)}"' for k, v in labels.items())
+        + f"}} {value:.15g}\n"
+        for labels, value in samples
+    ]
+    return f"# HELP {name} {help_text}\n# TYPE {name} gauge\n{''.join(lines)}" if lines else ""

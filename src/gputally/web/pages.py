@@ -1,0 +1,146 @@
+"""Each page asks the desk for its report, and hands it to a template."""
+
+from contextlib import suppress
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import RedirectResponse
+from msgspec.structs import replace
+from starlette.concurrency import run_in_threadpool
+
+from gputally.model.hostlist import expand_hosts, fold_hosts
+from gputally.model.report import Report, Table
+from gputally.web import access, arrangement
+from gputally.web.desk import Desk
+from gputally.web.grid import ROWS, Grid
+from gputally.web.layout import Layout
+from gputally.web.links import Links, url
+from gputally.web.login import SEE_OTHER
+from gputally.web.questions import MOST_HOSTS
+from gputally.web.refusal import Refusal
+from gputally.web.signin import Doorkeeper
+from gputally.web.sitemap import PAGES, Page
+
+_FEW_ROWS = 12  # For a table that is not what the page is about.
+
+Pairs = list[tuple[str, str]]
+
+
+class Sheet:
+    """A report as one request wants it shown."""
+
+    def __init__(
+        self, report: Report, shown: arrangement.Arrangement, links: Links, asked: Pairs
+    ) -> None:
+        self._shown, self._links, self._asked = shown, links, asked
+        self._name = PAGES[links.path].report if links.path in PAGES else report.name
+        self.chosen = shown.chosen(report).name
+        self.search = shown.search
+        self._tables = {table.name: table for table in report.tables}
+        if shown.sort or shown.search:
+            alone = replace(report, tables=[self._tables[self.chosen]], main_table=self.chosen)
+            [self._tables[self.chosen]] = shown.applied(alone).tables
+
+    def table(self, name: str) -> Table:
+        return self._tables.get(name) or Table(name=name, title="", columns=[], rows=[])
+
+    def grid(self, name: str, size: int | None = None) -> Grid:
+        if name != self.chosen:
+            return Grid(self.table(name), self._links, size=size or _FEW_ROWS)
+        shown = self._shown
+        return Grid(
+            self.table(name), self._links, page=shown.page, size=size or ROWS, sort=shown.sort
+        )
+
+    def csv(self, name: str) -> str:
+        shown = self._shown
+        own = [("sort", shown.sort), ("search", shown.search)] if name == self.chosen else []
+        mine = [("mine", "true")] if shown.mine else []
+        return self.api(("output", "csv"), ("table", name), *own, *mine)
+
+    def api(self, *more: tuple[str, Any]) -> str:
+        return url(f"api/v1/{self._name}", [*self._asked, *more])
+
+
+def page_routes(desk: Desk, doorkeeper: Doorkeeper, layout: Layout) -> APIRouter:
+    router = APIRouter()
+
+    def add(page: Page) -> None:
+        @router.get(f"/{page.path}")
+        async def show(request: Request) -> Response:
+            links = layout.links(request)
+            if secret := request.query_params.get("token"):
+                doorkeeper.sign_in_with_token(request, secret)
+                return RedirectResponse(links.here(), SEE_OTHER)  # Out of the address bar.
+            viewer = doorkeeper.viewer(request)
+            if not (page.path or viewer.signed_in or page.report in desk.settings.public):
+                for board in (p for p in PAGES.values() if p.report in desk.settings.public):
+                    return RedirectResponse(links.to(board.path), SEE_OTHER)
+            desk.admit(viewer, page.report)
+            shown, asked = arrangement.split(links.pairs, paged=True)
+            shown, asked = replace(shown, mine=shown.mine or page.mine), _asked(page, asked)
+            if any(each.required and each.name not in links.given for each in layout.fields(page)):
+                return layout.render("ask", request, viewer, help=desk.doors[page.report].help)
+            if not desk.clusters:
+                await desk.learn_clusters()
+            report = await desk.report(viewer, page.report, asked, stale=True, own=shown.mine)
+
+            def render() -> Response:
+                return layout.render(
+                    *(page.template, request, viewer),
+                    report=report,
+                    sheet=Sheet(report, shown, layout.links(request), asked),
+                )
+
+            return await run_in_threadpool(render)
+
+    for page in PAGES.values():
+        add(page)
+
+    @router.get("/faults")
+    async def faults(request: Request) -> Response:
+        """The part of a workload's page that `health` gives."""
+        viewer, links = doorkeeper.viewer(request), layout.links(request)
+        access.admit(desk.settings, viewer)
+        asked = _asked(PAGES["job"], links.pairs)
+        job = await desk.report(viewer, "job", asked, stale=True)
+        runs = job.tables[0].rows
+        grid = None
+        with suppress(Refusal):
+            if place := _place_of(job):
+                clusters = [each for each in asked if each[0] == "cluster"]
+                health = await desk.report(viewer, "health", [*place, *clusters], stale=True)
+                ids, findings = {run["id"] for run in runs}, health.tables[0]
+                rows = [row for row in findings.rows if ids & {h["id"] for h in row["holders"]}]
+                grid = Grid(replace(findings, title="Faults", rows=rows), links)
+        return layout.render("faults", request, viewer, grid=grid)
+
+    return router
+
+
+def _asked(page: Page, pairs: Pairs) -> Pairs:
+    """The page's parameters as its report's."""
+    given = dict(pairs)
+    dropped = {"in", *(["cluster"] if "in" in given else [])}
+    dropped |= {"since", "until"} if page.timeless else set()
+    return [
+        *(each for each in pairs if each[0] not in dropped),
+        *([("cluster", given["in"])] if "in" in given else []),
+    ]
+
+
+def _place_of(job: Report) -> Pairs:
+    """Where and when its runs were, as the parameters of `health`."""
+    runs = [run for run in job.tables[0].rows if run["started_at"] and run["nodes"]]
+    nodes = {name for run in runs for name in expand_hosts(run["nodes"])}
+    if not nodes:
+        return []
+    hosts = fold_hosts(nodes)
+    ends = [run["ended_at"] for run in runs]
+    # From a little earlier, so that a fault is not taken for one that was there all along.
+    since = max(1e9, min(run["started_at"] for run in runs) - 600)
+    return [
+        *([("nodelist", hosts)] if len(nodes) <= MOST_HOSTS and len(hosts) < 1000 else []),
+        ("since", f"{since:.0f}"),
+        *([] if None in ends else [("until", f"{min(max(ends) + 600, job.as_of):.0f}")]),
+    ]

@@ -1,0 +1,12 @@
+"""A request that is not answered, and why."""
+
+from gputally.model.errors import GputallyError
+
+BAD_REQUEST, NOT_SIGNED_IN, FORBIDDEN, NOT_FOUND, UNAVAILABLE = 400, 401, 403, 404, 503
+
+
+class Refusal(GputallyError):
+    def __init__(self, status: int, message: str, parameter: str | None = None) -> None:
+        super().__init__(f"{parameter}: {message}" if parameter else message)
+        self.status = status
+        self.parameter = parameter

@@ -1,0 +1,110 @@
+// Plots each element with `data-chart`. A null is a gap, and is drawn as one.
+"use strict";
+
+// Plotly reads a few HTML tags in its texts.
+const asText = (text) => String(text).replace(/[&<>]/g, (each) => `&#${each.charCodeAt(0)};`);
+
+function colour(name, alpha = 1) {
+  const probe = document.body.appendChild(document.createElement("i"));
+  probe.style.color = `var(--${name})`;
+  const [red, green, blue] = getComputedStyle(probe).color.match(/[\d.]+/g);
+  probe.remove();
+  return `rgba(${red},${green},${blue},${alpha})`;
+}
+
+const clock = (chart, seconds) => new Date(1000 * (seconds + chart.offset)).toISOString().slice(0, 19);
+
+function lineTraces(chart) {
+  return chart.lines.flatMap(({ name, role, values }) => {
+    const step = (chart.until - chart.from) / values.length;
+    const x = values.map((_, place) => clock(chart, chart.from + (place + 0.5) * step));
+    const trace = { x, y: values, name: asText(name), hovertemplate: `%{y:,.4~r} ${asText(chart.unit)}` };
+    if (role === "limit") {
+      return [{ ...trace, mode: "lines", line: { color: colour("faint"), width: 1.3, dash: "dot", shape: "hvh" } }];
+    }
+    const gap = (place) => (values[place] ?? null) === null;
+    // Plotly's own fill would bridge the gaps, so each stretch gets an outline of its own.
+    const outline = values.flatMap((value, place) => gap(place) ? [] : [
+      ...(gap(place - 1) ? [[x[place], 0]] : []),
+      [x[place], value],
+      ...(gap(place + 1) ? [[x[place], 0], [null, null]] : []),
+    ]);
+    const area = {
+      x: outline.map((point) => point[0]), y: outline.map((point) => point[1]), mode: "none",
+      fill: "toself", fillcolor: colour("used", 0.13), hoverinfo: "skip", showlegend: false,
+    };
+    const size = values.map((_, place) => (gap(place - 1) && gap(place + 1) ? 5 : 0));
+    const line = { color: colour("used"), width: 1.7 };
+    return [area, { ...trace, mode: "lines+markers", line, marker: { size, opacity: 1, line: { width: 0 } } }];
+  });
+}
+
+function barTraces(chart) {
+  const patterns = { stranded: ".", unavailable: "/" };
+  return chart.lines.map(({ name, role, values }) => ({
+    type: "bar", x: chart.labels.map(asText), y: values, name: asText(name),
+    hovertemplate: `%{y:,.0f} ${asText(chart.unit)}`,
+    marker: {
+      color: colour(role), line: { width: 0 },
+      pattern: { shape: patterns[role] || "", fillmode: "overlay", fgcolor: "#fff", size: 5, solidity: 0.2 },
+    },
+  }));
+}
+
+function markings(chart, marks) {
+  const shapes = [], annotations = [], labelled = new Set();
+  for (const mark of marks.filter((each) => each.until >= chart.from && each.from <= chart.until)) {
+    const tone = mark.grave === "critical" ? "bad" : "doubtful";
+    const [x0, x1] = [Math.max(mark.from, chart.from), Math.min(mark.until, chart.until)].map((at) => clock(chart, at));
+    const span = { xref: "x", yref: "paper", y0: 0, y1: 1, x0 };
+    shapes.push({ ...span, type: "rect", x1, fillcolor: colour(tone, 0.08), line: { width: 0 }, layer: "below" });
+    if (mark.grave) shapes.push({ ...span, type: "line", x1: x0, line: { color: colour(tone), width: 1.2 } });
+    if (!labelled.has(mark.text) && labelled.size < 4) {
+      const late = mark.from > (chart.from + chart.until) / 2;
+      annotations.push({
+        x: x0, y: 1, yref: "paper", yanchor: "top", yshift: -15 * labelled.size, xanchor: late ? "right" : "left",
+        text: asText(mark.text), showarrow: false, font: { color: colour(tone), size: 11 }, bgcolor: colour("paper", 0.8),
+      });
+      labelled.add(mark.text);
+    }
+  }
+  return { shapes, annotations };
+}
+
+function dateFormats(chart) {
+  const format = chart.labels[0].length > 7 ? "%b %-d" : "%b %Y";
+  return { tickformat: format, hoverformat: format, ...(chart.labels.length < 5 && { tickvals: chart.labels }) };
+}
+
+function draw(place) {
+  const chart = JSON.parse(place.dataset.chart);
+  const bars = chart.kind === "bars";
+  const marks = [place.dataset.marks, document.querySelector("[data-more-marks]")?.dataset.moreMarks]
+    .flatMap((text) => JSON.parse(text || "[]"));
+  const font = { family: getComputedStyle(place).fontFamily, size: 11, color: colour("faint") };
+  const touch = matchMedia("(pointer: coarse)").matches; // A drag must scroll the page.
+  const layout = {
+    font, barmode: "stack", bargap: 0.25, hovermode: "x unified", dragmode: touch || bars ? false : "zoom",
+    paper_bgcolor: "rgba(0,0,0,0)", plot_bgcolor: "rgba(0,0,0,0)",
+    margin: { l: 44, r: 14, t: 8, b: 34 },
+    showlegend: !bars && chart.lines.length > 1,
+    legend: { orientation: "h", x: 1, xanchor: "right", y: 1, yanchor: "bottom" },
+    hoverlabel: { bgcolor: colour("paper"), bordercolor: colour("line"), font: { ...font, color: colour("ink") } },
+    xaxis: {
+      showgrid: false, linecolor: colour("line"), spikecolor: colour("faint"), spikethickness: 1, tickangle: 0,
+      ...(bars ? { type: "date", nticks: Math.min(chart.labels.length + 1, 8), ...dateFormats(chart) }
+        : { type: "date", nticks: 7, range: [clock(chart, chart.from), clock(chart, chart.until)] }),
+    },
+    yaxis: {
+      gridcolor: colour("line"), zeroline: false, fixedrange: true, rangemode: "tozero", nticks: 5,
+      ...(chart.unit === "%" ? { range: [0, 104] } : {}),
+    },
+    ...(bars ? {} : markings(chart, marks)),
+  };
+  Plotly.react(place, bars ? barTraces(chart) : lineTraces(chart), layout, { displayModeBar: false, responsive: true });
+}
+
+const drawAll = () => document.querySelectorAll("[data-chart]").forEach(draw);
+drawAll();
+document.addEventListener("redraw", drawAll);
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawAll);

@@ -1,0 +1,162 @@
+"""Every route in every role. The made-up site's names are in tests/labs/web.py."""
+
+import re
+
+import pytest
+
+from gputally.web import wire
+from gputally.web.sitemap import PAGES
+from gputally.web.views import VIEWS
+from tests.labs.web import JOBS, PODS, as_user
+
+ANNIKA, BORIS, CARMEN = (
+    {owner, account, now, before, re.search("[a-z]+", name)[0]}
+    for owner, account, now, before, name in JOBS
+)
+WALNUT, HAZEL = set(PODS[0]), set(PODS[1][:2])
+EVERYTHING = ANNIKA | BORIS | CARMEN | WALNUT | HAZEL
+ROLES = {
+    "user": (as_user("annika"), ANNIKA),
+    "lead": (as_user("lee"), BORIS),
+    "namespace member": (as_user("nina", "staff,vision"), WALNUT),
+    "stranger": (as_user("sam", "staff"), set()),
+    "user named like a group": (as_user("group:ops"), set()),
+    "admin": (as_user("root"), EVERYTHING),
+    "admin by group": (as_user("olga", "ops"), EVERYTHING),
+}
+IDS = [each for job in JOBS for each in job[2:4]] + [f"{pod[0]}/{pod[1]}" for pod in PODS]
+BY_ID = [f"id={each}" for each in IDS]
+QUERIES = {
+    "free": ["", "all", "fit=gpus=1"],
+    "workloads": ["", "containers", "since=7d", "owner=boris", "group=ns-hazel"],
+    "job": BY_ID,
+    "why": BY_ID,
+    "rightsize": ["", "id=7202", "owner=boris"],
+    "nodes": ["", "group=gpu", "node=n1", "node=k1"],
+    "card": ["card=n1/2", "card=k1/1"],
+    "ledger": [f"by={by}&every=day" for by in ("cluster", "pool", "group", "owner", "workload")],
+    "backtest": ["", "rule=gpu-model-too-powerful"],
+}
+
+
+def requests():
+    for page in PAGES.values():
+        yield from (f"/{page.path}?{query}" for query in QUERIES.get(page.report, [""]))
+    for name in VIEWS:
+        yield from (f"/api/v1/{name}?{query}" for query in QUERIES.get(name, [""]))
+    yield from (f"/faults?{query}" for query in BY_ID)
+    yield from ("/metrics", "/openapi.json")
+
+
+def names_in(text):
+    return {name for name in EVERYTHING if re.search(rf"(?<![\d.]){name}(?![\d.])", text)}
+
+
+def answers(site, path, headers):
+    """In each form that the route has."""
+    reply = site.get(path, headers=headers)
+    yield reply
+    if path.startswith("/api/") and reply.is_success:
+        yield site.get(path, headers=headers | {"Accept": wire.MEDIA_TYPE})
+        yield site.get(f"{path}&output=html", headers=headers)
+        for name, table in reply.json()["tables"].items():
+            if table["rows"]:
+                yield site.get(f"{path}&output=csv&table={name}", headers=headers)
+
+
+@pytest.mark.parametrize("role", ROLES)
+def test_a_role_sees_all_that_is_its_own_and_nothing_else(site, role):
+    headers, allowed = ROLES[role]
+    seen = set()
+    for path in requests():
+        for reply in answers(site, path, headers):
+            assert reply.status_code in (200, 400, 403, 404, 503), path
+            found = names_in(reply.text) - names_in(path) - ({headers["X-User"]} - allowed)
+            assert found <= allowed, reply.url
+            seen |= found
+    assert seen == allowed
+
+
+def test_the_walk_misses_no_route(site):
+    described = site.get("/openapi.json", headers=as_user("root")).json()["paths"]
+    walked = {path.partition("?")[0] for path in requests()}
+    assert set(described) - walked == {"/healthz"}
+    assert {method for methods in described.values() for method in methods} == {"get"}
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [{}, {"X-User": "root"}, as_user("root") | {"X-Gputally-Proxy-Secret": "guess"}],
+    ids=["nothing", "no secret", "wrong secret"],
+)
+def test_without_sign_in_only_healthz_answers(site, headers):
+    for path in requests():
+        reply = site.get(path, headers=headers)
+        assert reply.status_code == 401, path
+        assert not names_in(reply.text) - names_in(path)
+    assert site.get("/healthz", headers=headers).json() == {"status": "ok"}
+
+
+def test_a_user_gets_the_true_totals_and_only_her_rows(site):
+    mine = site.get("/api/v1/workloads", headers=as_user("annika")).json()["tables"]["workloads"]
+    assert [row["id"] for row in mine["rows"]] == ["7101"]  # Not the pod that bears her name.
+    assert mine["total"]["gpus"] == 5
+    nodes = site.get("/api/v1/free", headers=as_user("annika")).json()["tables"]["nodes"]
+    assert [nodes["total"][name] for name in ("total", "allocated", "free")] == [16, 5, 7]
+    [holders] = [row["holders"] for row in nodes["rows"] if row["node"] == "n1"]
+    other = {"id": None, "owner": "(others)", "gpus": 1}
+    assert holders == [{"id": "7101", "owner": "annika", "gpus": 1}, other, other]
+
+
+def test_a_filter_does_not_turn_a_total_into_somebodys_figures(site):
+    reply = site.get("/api/v1/workloads?owner=boris", headers=as_user("annika"))
+    assert reply.json()["tables"]["workloads"] == {"rows": [], "total": None}
+    assert "1 workload" not in site.get("/workloads?owner=boris", headers=as_user("annika")).text
+
+
+def test_searching_does_not_find_what_is_hidden(site):
+    def found(user):
+        reply = site.get("/api/v1/free?search=boris", headers=as_user(user))
+        return [row["node"] for row in reply.json()["tables"]["nodes"]["rows"]]
+
+    assert (found("root"), found("annika")) == (["n1"], [])
+
+
+def test_somebody_elses_job_looks_like_one_that_does_not_exist(site):
+    one, other = (site.get(f"/api/v1/job?id={n}", headers=as_user("annika")) for n in (7201, 9999))
+    assert (one.status_code, one.json()) == (404, other.json())
+
+
+def test_mine_narrows_an_admin_too(serve):
+    from tests.labs.web import CONFIG
+
+    reply = serve(CONFIG).get("/api/v1/workloads?mine", headers=as_user("boris", "ops"))
+    assert [row["id"] for row in reply.json()["tables"]["workloads"]["rows"]] == ["7201"]
+
+
+def test_status_is_for_admins(site):
+    for path in ("/doctor", "/api/v1/doctor"):
+        assert site.get(path, headers=as_user("lee")).status_code == 403
+        assert site.get(path, headers=as_user("root")).status_code == 200
+
+
+def test_a_public_board_is_open_and_names_nobody(serve):
+    board = serve("serve: {public: [free]}")
+    assert board.get("/").headers["location"] == "./free"
+    for path in requests():
+        public = path.partition("?")[0] in ("/free", "/api/v1/free")
+        for reply in answers(board, path, {}):
+            assert reply.status_code == (200 if public else 303 if path == "/?" else 401), path
+            assert not names_in(reply.text) - names_in(path)
+
+
+def test_a_problem_is_told_to_users_without_its_details(serve, tmp_path):
+    from tests.labs.web import CONFIG, saved_site
+
+    (tmp_path / "carmen.txt").write_text("This is no output of anything.\n")
+    site = serve(CONFIG, **{"from": (*saved_site(tmp_path), str(tmp_path / "carmen.txt"))})
+    for path in ("/free", "/api/v1/free"):
+        assert "carmen.txt" in site.get(path, headers=as_user("root")).text
+        told = site.get(path, headers=as_user("annika")).text
+        assert "An administrator can see why" in told
+        assert "carmen" not in told

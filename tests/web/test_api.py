@@ -1,0 +1,159 @@
+import csv
+import io
+import json
+
+import pytest
+
+from gputally.cli.main import run
+from gputally.cli.serving import command_named
+from gputally.web.questions import public_name
+from gputally.web.tokens import TokenFile
+from gputally.web.views import VIEWS
+from tests.labs.support import free_port
+from tests.labs.web import as_user
+from tests.slurm_text import NOW
+
+ADMIN = as_user("root")
+PAST = f"--since {NOW - 200_000} --until {NOW - 1800}"
+
+
+@pytest.mark.parametrize(
+    ("words", "query"),
+    [
+        ("free", "free"),
+        ("free -p gpu --fit gpus=1,cpus=2", "free?pool=gpu&fit=gpus%3D1,cpus%3D2"),
+        ("job 7202", "job?id=7202"),
+        ("health -w n[1-2]", "health?nodelist=n[1-2]"),
+        ("alerts gpu-model-too-powerful", "alerts?rule=gpu-model-too-powerful"),
+        (
+            f"ledger --by owner --sort -key {PAST}",
+            f"ledger?by=owner&sort=-key&since={NOW - 200_000}&until={NOW - 1800}",
+        ),
+    ],
+)
+def test_a_route_gives_what_its_command_gives(site, capsys, words, query):
+    sources = [word for path in site.saved for word in ("--from", path)]
+    config = ["--config", str(site.folder / "served.yaml")]
+    assert run([*words.split(), *sources, *config, "-o", "json"]) == 0
+    local, served = json.loads(capsys.readouterr().out), site.get(f"/api/v1/{query}", headers=ADMIN)
+
+    def settled(document):  # A saved scrape is dated when it is read.
+        for table in document["tables"].values():
+            for row in table["rows"]:
+                for name in ("first_at", "last_at"):
+                    row.pop(name, None)
+        return document | {"as_of": None, "window": None}
+
+    assert any(table["rows"] for table in local["tables"].values())
+    assert settled(served.json()) == settled(local)
+
+
+@pytest.mark.parametrize(
+    ("query", "parameter"),
+    [
+        ("free?colour=red", "colour"),
+        ("free?partition=gpuu", "partition"),
+        ("free?fit=gpus%3Dmany", "fit"),
+        ("free?nodelist=n[1-", "nodelist"),
+        ("free?nodelist=n[1-900000]", "nodelist"),
+        ("free?all=perhaps", "all"),
+        ("free?cluster=elsewhere", "cluster"),
+        ("free?output=xml", "output"),
+        ("free?table=chairs", "table"),
+        ("free?sort=height", "sort"),
+        ("free?model=" + "a" * 2000, "model"),
+        ("job", "id"),
+        ("job?id=1%002", "id"),
+        ("card?card=n9/0", "card"),
+        ("nodes?node=n9", "node"),
+        ("workloads?sharing=generous", "sharing"),
+        ("ledger?by=moon", "by"),
+        ("ledger?since=yesterday-ish", "since"),
+        ("ledger?until=1e400", "until"),
+        ("ledger?since=2030-01-02&until=2030-01-01", "since"),
+        ("backtest?rule=gpu-model-too-powerful&set=email_file%3D1", "set"),
+        ("backtest?rule=gpu-model-too-powerful&set=title%3D/etc/motd", "set"),
+        ("rightsize?util=much", "util"),
+    ],
+)
+def test_a_bad_parameter_is_named(site, query, parameter):
+    reply = site.get(f"/api/v1/{query}", headers=ADMIN)
+    assert (reply.status_code, reply.json()["parameter"]) == (400, parameter)
+    assert reply.json()["error"].startswith(f"{parameter}: ")
+
+
+def test_no_request_names_a_source_or_makes_anything_happen(site):
+    forbidden = "config from store prometheus scrape kubeconfig server send enforce preview".split()
+    for name, view in VIEWS.items():
+        own = {public_name(each) for each in command_named(view.command).params}
+        common = {"since", "until", "cluster", "output", "table", "sort"}
+        for option in {*forbidden, *own} - {*view.options, *common}:
+            reply = site.get(f"/api/v1/{name}", params={option: "1"}, headers=ADMIN)
+            assert (reply.status_code, reply.json()["parameter"]) == (400, option)
+        assert set(forbidden).isdisjoint(view.options)
+        assert site.post(f"/api/v1/{name}", headers=ADMIN).status_code == 405
+
+
+def test_a_value_never_becomes_an_option(site):
+    reply = site.get("/api/v1/alerts?rule=--send", headers=ADMIN)
+    assert reply.status_code == 400
+    assert "no rule or entry '--send'" in reply.json()["error"]
+
+
+def test_csv_is_a_download_in_which_a_name_is_no_formula(site):
+    reply = site.get("/api/v1/job?id=7302&output=csv", headers=ADMIN)
+    [row] = csv.DictReader(io.StringIO(reply.text))
+    assert (row["owner"], row["name"][:8]) == ("carmen", "'=cherry")
+    assert reply.headers["content-disposition"] == 'attachment; filename="gputally-job.csv"'
+
+
+def test_the_description_has_each_routes_parameters(site):
+    described = site.get("/openapi.json", headers=ADMIN).json()
+    ledger = {
+        each["name"]: each for each in described["paths"]["/api/v1/ledger"]["get"]["parameters"]
+    }
+    assert "owner" in ledger["by"]["schema"]["enum"]
+    assert {"since", "until", "cluster", "output"} < set(ledger)
+    assert described["paths"]["/api/v1/job"]["get"]["parameters"][0]["required"]
+    answer = site.get("/api/v1/free", headers=ADMIN).json()
+    assert set(described["components"]["schemas"]["Report"]["properties"]) <= set(answer)
+
+
+@pytest.fixture(scope="module")
+def token(site):
+    tokens = TokenFile(site.server.desk.settings.tokens_path)
+    return tokens.create("boris-laptop", user="boris", admin=False, seconds=None)
+
+
+def test_server_option_prints_the_table_that_the_command_would(site, token, capsys, monkeypatch):
+    monkeypatch.setenv("GPUTALLY_SERVER_TOKEN", token)
+    sources = [word for path in site.saved for word in ("--from", path)]
+    printed = []
+    for where in (sources, ["--server", site.url]):
+        assert run(["job", "7202", *where]) == 0
+        printed.append(capsys.readouterr().out.splitlines()[1:])
+    assert printed[0] == printed[1]
+    assert any("boris" in line for line in printed[1])
+
+
+def test_server_option_from_another_process(site, token, gputally):
+    def ask(*words, token=token, server=site.url):
+        return gputally(*words, "--server", server, env={"GPUTALLY_SERVER_TOKEN": token})
+
+    rows = ask("workloads", "--containers", *PAST.split(), "-o", "json").rows("containers")
+    assert [row["id"] for row in rows] == ["7202"]
+    for outcome, status, words in [
+        (ask("alerts", "--send"), 2, "send: a request for alerts cannot set this"),
+        (ask("free", token="gt_wrong"), 1, "GPUTALLY_SERVER_TOKEN"),
+        (ask("free", server=f"127.0.0.1:{free_port()}"), 1, "Cannot reach"),
+        (ask("free", server="file:///etc/hostname"), 2, "--server: write it like"),
+    ]:
+        assert (outcome.status, outcome.stdout) == (status, "")
+        assert words in outcome.stderr
+
+
+def test_server_option_follows_no_redirect_and_trusts_no_stranger(exporter, ask):
+    exporter.text = lambda request: (302, "")
+    assert "answered 302" in ask("free", "--server", exporter.base).stderr
+    exporter.text = "<html>Some other program</html>"
+    assert "did not answer as gputally does" in ask("free", "--server", exporter.base).stderr
