@@ -1,28 +1,65 @@
+import shlex
+import signal
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import click
 
+from gputally.cli.console import progress_bar, say
+from gputally.model.errors import UsageError
+
 
 @click.command("demo")
-@click.option("--no-serve", is_flag=True, help="Print the reports and stop.")
-def command(no_serve: bool) -> int:
-    """See gputally work on a small simulated cluster."""
-    from gputally.cli.main import run
-    from gputally.demo.slurm_cluster import CONFIG, OVERSIZED_JOB, simulated_replies
-    from gputally.sources.recording import Recording, encode_recording
+@click.option("--no-serve", is_flag=True, help="Print the main reports and stop.")
+@click.option("--store", metavar="PATH", help="Keep the simulated store in this file.")
+@click.option("--host", metavar="H", help="The address to listen on; 127.0.0.1 by default.")
+@click.option(
+    "--port", type=click.IntRange(0, 65535), metavar="N", help="8765 by default; 0 picks one."
+)
+def command(no_serve: bool, store: str | None, host: str | None, port: int | None) -> int:
+    """See gputally work on a simulated fleet: two clusters, 220 GPUs, 30 days.
 
-    now = time.time()
-    statuses = []
-    with tempfile.TemporaryDirectory() as folder:
-        recording, config = Path(folder, "cluster.json"), Path(folder, "config.yaml")
-        simulated = Recording(taken_at=now, simulated=True, replies=simulated_replies(now))
-        recording.write_bytes(encode_recording(simulated))
-        config.write_text(f"violation-logs-path: {folder}\n{CONFIG}")
-        for words in ("free", f"job {OVERSIZED_JOB}", "alerts gpu-model-too-powerful"):
+    It reads no real cluster, store or config, and sends nothing.
+    """
+    from gputally.cli.demo_site import build_site, without_own_settings
+    from gputally.cli.frame import read_config
+    from gputally.cli.main import run
+    from gputally.cli.serving import require_server, serve
+    from gputally.demo.fleet import simulate
+    from gputally.demo.tour import tour
+
+    if store and ("://" in store or store.lower() == "none"):
+        raise UsageError("The demo's --store is a file. Give a path such as demo.db.")
+    if no_serve and (host or port is not None):
+        raise UsageError("--no-serve opens no port. Leave out --host and --port.")
+    if not no_serve:
+        try:
+            require_server()
+        except UsageError as error:
+            raise UsageError(
+                f"{error}\nOr see the reports here: gputally demo --no-serve"
+            ) from None
+    with without_own_settings(), ExitStack() as stack:
+        # So that a temporary store is removed.
+        stack.callback(
+            signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler)
+        )
+        path = store or Path(
+            stack.enter_context(tempfile.TemporaryDirectory(prefix="gputally-demo-")), "demo.db"
+        )
+        say("Simulating 30 days of two clusters, and collecting them.")
+        fleet = simulate(time.time())
+        config = str(build_site(fleet, Path(path), progress_bar))
+        hint = f"Any command reads the simulated fleet with --config {shlex.quote(config)}"
+        if not no_serve:
+            say(hint)
+            serve(read_config(config), host=host, port=port, made_up_logs=True)
+            return 0
+        statuses = []
+        for words in tour(fleet):
             click.secho(f"\n$ gputally {words}\n", bold=True)
-            statuses.append(
-                run([*words.split(), "--from", str(recording), "--config", str(config)])
-            )
-    return max(statuses)
+            statuses.append(run([*words.split(), "--config", config]))
+        say(hint if store else "To try other commands on this fleet, keep it with --store PATH.")
+        return max(statuses)

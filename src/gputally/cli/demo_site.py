@@ -1,0 +1,85 @@
+"""Puts the simulated site on disk: a store, and beside it a folder with its config and logs."""
+
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from gputally.cli.demo_sources import simulated_sources
+from gputally.collect.collector import Collector
+from gputally.collect.settings import CollectSettings
+from gputally.config.load import ENV_PREFIX
+from gputally.demo.fleet import DAYS, Fleet
+from gputally.demo.site_files import HEADING, audit_files, config_text
+from gputally.model.errors import SourceError, UsageError
+from gputally.model.progress import Progress, silent
+from gputally.store.database import Database
+from gputally.store.store import Store
+
+_REMEDY = "It was not touched. Give --store a new file."
+
+
+def config_beside(store: Path) -> Path:
+    return store.with_name(f"{store.name}.d") / "config.yaml"
+
+
+def build_site(fleet: Fleet, store: Path, progress: Progress = silent) -> Path:
+    """Returns the config file. An earlier simulated site is replaced; all else is refused."""
+    store = store.expanduser().absolute()
+    config = config_beside(store)
+    try:
+        _refuse_what_is_not_ours(store, config)
+        _write_files(fleet, store, config)
+        for suffix in ("", "-wal", "-shm", "-journal"):
+            Path(f"{store.resolve()}{suffix}").unlink(missing_ok=True)
+    except OSError as error:
+        raise SourceError(
+            f"Cannot write {error.filename or store}: {error.strerror}. Name another place with "
+            "--store."
+        ) from None
+    opened = Store.for_writing(str(store), simulated=True)
+    with closing(opened.database):
+        settings = CollectSettings(keep_five_minutes=DAYS + 2)
+        collector = Collector(opened, settings, clock=lambda: fleet.now, progress=progress)
+        sources = simulated_sources(fleet)
+        collector.run_once(sources, since=fleet.window.start)
+    if problems := sources.remarks.problems:
+        raise SourceError(f"The simulated fleet was not collected in full: {problems[0].message}")
+    return config
+
+
+@contextmanager
+def without_own_settings() -> Iterator[None]:
+    """GPUTALLY_* variables could lead to a real store, server or scheduler."""
+    hidden = {
+        name: os.environ.pop(name) for name in list(os.environ) if name.startswith(ENV_PREFIX)
+    }
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
+
+
+def _refuse_what_is_not_ours(store: Path, config: Path) -> None:
+    if store.exists() and not store.is_file():
+        raise UsageError(f"{store} is not a file. {_REMEDY}")
+    if store.exists() and store.stat().st_size:
+        with closing(Database(str(store), writable=False)) as database:
+            found = Store(database)
+            if found.format() and not found.simulated:
+                raise UsageError(f"The store {store} holds real data. {_REMEDY}")
+    ours = config.is_file() and config.read_bytes().startswith(HEADING.encode())
+    if config.parent.exists() and not ours and any(config.parent.iterdir()):
+        raise UsageError(f"The demo's config goes in {config.parent}, which is in use. {_REMEDY}")
+
+
+def _write_files(fleet: Fleet, store: Path, config: Path) -> None:
+    logs = config.with_name("logs")
+    config.parent.mkdir(parents=True, exist_ok=True)
+    config.write_text(config_text(str(store), str(logs)), encoding="utf-8")
+    audit = logs / "audit"
+    audit.mkdir(parents=True, exist_ok=True)
+    for old in audit.glob("*.jsonl"):
+        old.unlink()
+    for name, content in audit_files(fleet).items():
+        (audit / name).write_bytes(content)

@@ -1,0 +1,66 @@
+"""The simulated fleet's wire formats, behind the readers that real systems go through."""
+
+from collections.abc import Iterator, Sequence
+
+from gputally.collect.collector import Sources
+from gputally.collect.windows import steps
+from gputally.demo.exporters import SLOW_BEAT_SECONDS, Exporters
+from gputally.demo.fleet import Fleet
+from gputally.demo.kubernetes import kubernetes_replies
+from gputally.demo.slurm import slurm_replies
+from gputally.model.checks import Check
+from gputally.model.fleet import Snapshot
+from gputally.model.remarks import Remarks
+from gputally.model.telemetry import Query, Samples
+from gputally.model.units import SECONDS_PER_DAY
+from gputally.model.window import Window
+from gputally.reports.connect.telemetry import CleanedFeed
+from gputally.sources.kubernetes.inventory import Inventory, inventories_of
+from gputally.sources.kubernetes.readers import Saved
+from gputally.sources.kubernetes.scheduler import Kubernetes
+from gputally.sources.kubernetes.settings import KubernetesSettings
+from gputally.sources.slurm.fetch import SavedSlurm
+from gputally.sources.slurm.scheduler import Slurm
+from gputally.sources.telemetry.feed import ExporterFeed
+from gputally.sources.telemetry.settings import TelemetrySettings
+
+_SECONDS_AT_A_GO = 3.5 * SECONDS_PER_DAY
+# A sample's length is judged by its neighbours, so two on each side are read with it.
+_SETTINGS = TelemetrySettings(stale_after=2 * SLOW_BEAT_SECONDS + 60)
+
+
+def simulated_sources(fleet: Fleet) -> Sources:
+    remarks = Remarks()
+    slurm = Slurm(SavedSlurm(slurm_replies(fleet), ()), (), remarks)
+    inventories = inventories_of(kubernetes_replies(fleet), None, fleet.now)
+    kubernetes = Kubernetes([*map(Saved, inventories)], KubernetesSettings(), remarks, _NoMemory())
+    telemetry = CleanedFeed(_Feed(fleet, remarks), remarks, _SETTINGS.stale_after)
+    return Sources([slurm, kubernetes], telemetry, remarks)
+
+
+class _Feed(ExporterFeed):
+    """Samples are made as they are asked for: a month of them at once would fill the memory."""
+
+    def __init__(self, fleet: Fleet, remarks: Remarks) -> None:
+        super().__init__(_SETTINGS, remarks, fleet.now)
+        self._simulated = Exporters(fleet)
+
+    def samples(self, query: Query, windows: Sequence[Window] | None) -> Iterator[Samples]:
+        margin = _SETTINGS.stale_after
+        for part in (part for window in windows or () for part in steps(window, _SECONDS_AT_A_GO)):
+            reply = self._simulated.reply_for(Window(part.start - margin, part.end + margin))
+            feed = ExporterFeed(_SETTINGS, self._remarks, self._now, saved=[reply])
+            yield from feed.samples(query, [part])
+
+
+class _NoMemory:
+    """In place of kube-state-metrics: no simulated pod is deleted, and no node changes."""
+
+    def recall(self, inventories: list[Inventory], window: Window | None) -> None:
+        pass
+
+    def past_nodes(self, snapshot: Snapshot, inventory: Inventory, window: Window) -> None:
+        return None
+
+    def diagnose(self) -> list[Check]:
+        return []

@@ -1,0 +1,98 @@
+"""What the simulation is made of: work, the jobs that do it, and the hours at which people do."""
+
+import math
+from enum import IntEnum
+
+from msgspec import Struct
+
+from gputally.demo.hardware import POOLS, Device, Pool
+from gputally.model.units import SECONDS_PER_DAY, SECONDS_PER_HOUR
+
+BUSIEST_HOUR = 14
+WEEKEND_SHARE = 0.45
+QUIETEST_SHARE = 0.12
+
+
+class Pattern(IntEnum):
+    STEADY = 0  # Training: level, with pauses for checkpoints.
+    BURSTS = 1  # A person at a prompt.
+    TRAFFIC = 2  # A service, which follows the day.
+
+
+class Work(Struct, frozen=True):
+    """What a job does with each of its GPUs."""
+
+    util_pct: float  # While it works.
+    mem_gib: float
+    intensity: float = 0.85  # Of the card's power and cores, while it is busy.
+    pattern: Pattern = Pattern.STEADY
+    idle_first_minutes: float = 1.5
+    stops_after_minutes: float = math.inf
+    working_gpus: int = 1000  # The rest are never touched.
+    cpu_share: float = 0.7  # Of the cores that it asked for.
+    host_mem_share: float = 0.55
+
+
+class Ask(Struct, frozen=True):
+    """Counts are for each node."""
+
+    pool_name: str
+    gpus: int = 1
+    cpus: int = 8
+    mem_gib: int = 64
+    nodes: int = 1
+    profile: str | None = None
+    shares: int = 1  # Of a shared card.
+
+    @property
+    def pool(self) -> Pool:
+        return POOLS[self.pool_name]
+
+
+class Job(Struct, kw_only=True, eq=False):
+    """A Slurm job, or a Kubernetes pod on each of its nodes."""
+
+    name: str
+    owner: str | None  # None for a team's service.
+    group: str
+    kind: str = "Job"  # Of the owning Kubernetes object.
+    ask: Ask
+    work: Work
+    submitted_at: int
+    seconds: int
+    limit_seconds: int | None = None
+    outcome: str = "COMPLETED"  # In Slurm's words.
+    task: int | None = None  # In an array.
+    revision: int = 0  # Of a Deployment.
+    number: int = 0
+    started_at: int | None = None
+    given_up_at: int | None = None  # It was cancelled as it waited.
+    devices: tuple[Device, ...] = ()
+
+    @property
+    def ended_at(self) -> int | None:
+        """It may lie in the future."""
+        return self.given_up_at if self.started_at is None else self.started_at + self.seconds
+
+    @property
+    def nodes(self) -> list[str]:
+        return list(dict.fromkeys(device.node for device in self.devices))
+
+    @property
+    def slurm_id(self) -> str:
+        return str(self.number) if self.task is None else f"{self.number - self.task}_{self.task}"
+
+    def is_over(self, now: float) -> bool:
+        return (self.ended_at or math.inf) <= now
+
+
+def is_weekend(local_seconds: float) -> bool:
+    return (local_seconds // SECONDS_PER_DAY + 3) % 7 >= 5  # The epoch was a Thursday.
+
+
+def liveliness(local_seconds: float) -> float:
+    """From 0 to 1: how much is going on at that time of the week."""
+    hour = local_seconds % SECONDS_PER_DAY / SECONDS_PER_HOUR
+    daylight = (1 + math.cos((hour - BUSIEST_HOUR) * math.pi / 12)) / 2
+    people = WEEKEND_SHARE if is_weekend(local_seconds) else 1
+    return QUIETEST_SHARE + (1 - QUIETEST_SHARE) * people * daylight**2

@@ -1,0 +1,193 @@
+"""The Slurm cluster, as the text that its commands would print."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+
+from gputally.demo import stories
+from gputally.demo.fleet import Fleet
+from gputally.demo.hardware import ON_NODE, POOLS, SLURM, Device, Pool
+from gputally.demo.jobs import Job
+from gputally.model.scheduler import Reply
+from gputally.model.units import MIB_PER_GIB, SECONDS_PER_DAY, SECONDS_PER_MINUTE
+
+_DEFAULT_PARTITION = "gpu"
+_SACCT_FIELDS = (
+    "JobIDRaw,JobID,Cluster,User,Account,Partition,QOS,State,Submit,Eligible,Start,End,NodeList,"
+    "AllocTRES,ReqTRES,TimelimitRaw,JobName,ElapsedRaw"
+)
+
+
+def slurm_replies(fleet: Fleet) -> list[Reply]:
+    jobs = fleet.jobs_of(SLURM)
+    current = [job for job in jobs if not job.is_over(fleet.now)]
+    pools = [pool for pool in POOLS.values() if pool.cluster == SLURM]
+    texts = {
+        "nodes": (_node(fleet, p, name, current) for p in pools for name in p.node_names),
+        "partitions": map(_partition, pools),
+        "jobs": _shown_jobs(current, fleet.now),
+        "history": (_accounted(job, fleet.now) for job in jobs),
+        "events": _events(fleet),
+    }
+    table = {"fields": _SACCT_FIELDS, "delimiter": "|", "exact": "1"}
+    return [
+        Reply(
+            source="slurm",
+            kind=kind,
+            text="".join(records),
+            origin="the simulated Slurm",
+            cluster=SLURM,
+            taken_at=fleet.now,
+            details=table if kind == "history" else {},
+        )
+        for kind, records in texts.items()
+    ]
+
+
+def _type(pool: Pool, profile: str | None) -> str:
+    return f"{pool.model.short}_{profile}" if profile else pool.model.short
+
+
+def _gres(devices: Sequence[Device], held: Iterable[Device]) -> str:
+    """For each type among `devices`, how many are held and which."""
+    held = sorted(held, key=lambda device: device.position)
+    entries = []
+    for profile in dict.fromkeys(device.profile for device in devices):
+        positions = [device.position for device in held if device.profile == profile]
+        name = _type(devices[0].pool, profile)
+        entries.append(f"gpu:{name}:{len(positions)}(IDX:{_ranges(positions) or 'N/A'})")
+    return ",".join(entries)
+
+
+def _ranges(numbers: Sequence[int], digits: int = 1) -> str:
+    stretches = (
+        [f"{number:0{digits}}" for _, number in stretch]
+        for _, stretch in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    )
+    return ",".join(each[0] if len(each) == 1 else f"{each[0]}-{each[-1]}" for each in stretches)
+
+
+def _hosts(pool: Pool, names: Sequence[str]) -> str:
+    numbers = [int(name.removeprefix(pool.prefix)) for name in names]
+    return names[0] if len(names) == 1 else f"{pool.prefix}[{_ranges(numbers, 2)}]"
+
+
+def _tres(job: Job) -> str:
+    ask = job.ask
+    cpus, gpus, mib = (ask.nodes * n for n in (ask.cpus, ask.gpus, ask.mem_gib * MIB_PER_GIB))
+    typed = f"gres/gpu:{_type(ask.pool, ask.profile)}={gpus}"
+    return f"billing={cpus},cpu={cpus},{typed},gres/gpu={gpus},mem={mib}M,node={ask.nodes}"
+
+
+def _duration(seconds: int) -> str:
+    days, rest = divmod(seconds, SECONDS_PER_DAY)
+    clock = f"{rest // 3600:02}:{rest // 60 % 60:02}:{rest % 60:02}"
+    return f"{days}-{clock}" if days else clock
+
+
+def _node(fleet: Fleet, pool: Pool, name: str, current: list[Job]) -> str:
+    devices = ON_NODE[name]
+    jobs = [job for job in current if name in job.nodes]
+    cpus, mem_gib = sum(job.ask.cpus for job in jobs), sum(job.ask.mem_gib for job in jobs)
+    load = sum(job.ask.cpus * job.work.cpu_share for job in jobs)
+    free_gib = pool.mem_gib - 6 - sum(job.ask.mem_gib * job.work.host_mem_share for job in jobs)
+    counts = Counter(_type(pool, device.profile) for device in devices)
+    held = (device for job in jobs for device in job.devices if device.node == name)
+    state = "ALLOCATED" if cpus == pool.cpus else "MIXED" if jobs else "IDLE"
+    reason = ""
+    for spell in stories.CLOSURES:
+        if name in spell.nodes and spell.ended is None:
+            state += "+DRAIN"
+            reason = f"   Reason={spell.reason} [root@{fleet.ago(spell.began)}]\n"
+    return (
+        f"NodeName={name} Arch=x86_64\n"
+        f"   CPUAlloc={cpus} CPUEfctv={pool.cpus} CPUTot={pool.cpus} CPULoad={load:.2f}\n"
+        f"   Gres={','.join(f'gpu:{kind}:{count}(S:0-1)' for kind, count in counts.items())}\n"
+        f"   GresUsed={_gres(devices, held)}\n"
+        f"   NodeAddr={name} NodeHostName={name}\n"
+        f"   RealMemory={pool.mem_gib * MIB_PER_GIB} AllocMem={mem_gib * MIB_PER_GIB} "
+        f"FreeMem={free_gib * MIB_PER_GIB:.0f}\n"
+        f"   State={state} ThreadsPerCore=1\n"
+        f"   Partitions={pool.name}\n"
+        f"   CfgTRES=cpu={pool.cpus},mem={pool.mem_gib}G,gres/gpu={len(devices)}\n{reason}\n"
+    )
+
+
+def _partition(pool: Pool) -> str:
+    return (
+        f"PartitionName={pool.name} AllowGroups=ALL AllowAccounts=ALL AllowQos=ALL "
+        f"Default={'YES' if pool.name == _DEFAULT_PARTITION else 'NO'} Hidden=NO "
+        f"MaxTime=7-00:00:00 Nodes={_hosts(pool, pool.node_names)} State=UP\n"
+    )
+
+
+def _shown_jobs(jobs: list[Job], now: int) -> Iterator[str]:
+    with_a_first = set()
+    for job in jobs:
+        ask, start, limit = job.ask, job.started_at, job.limit_seconds or 0
+        array = (
+            ""
+            if job.task is None
+            else f" ArrayJobId={job.number - job.task} ArrayTaskId={job.task}"
+        )
+        state = "RUNNING Reason=None"
+        if start is None:
+            state = f"PENDING Reason={'Priority' if ask.pool_name in with_a_first else 'Resources'}"
+            with_a_first.add(ask.pool_name)
+        yield (
+            f"JobId={job.number}{array} JobName={job.name}\n"
+            f"   UserId={job.owner}(20{(job.owner or '')[-2:]}) GroupId={job.group}(3000)\n"
+            f"   Account={job.group} QOS=normal\n"
+            f"   JobState={state} Dependency=(null)\n"
+            f"   RunTime={_duration(now - (start or now))} TimeLimit={_duration(limit)}\n"
+            f"   SubmitTime={job.submitted_at} EligibleTime={job.submitted_at}\n"
+            f"   StartTime={start or 'Unknown'} EndTime={start + limit if start else 'Unknown'}\n"
+            f"   Partition={ask.pool_name}\n"
+            f"   NodeList={_hosts(ask.pool, job.nodes) if start else ''}\n"
+            f"   NumNodes={ask.nodes} NumCPUs={ask.nodes * ask.cpus} NumTasks={ask.nodes}\n"
+            f"   ReqTRES={_tres(job)}\n"
+            f"   AllocTRES={_tres(job) if start else '(null)'}\n"
+        )
+        for node in job.nodes:
+            own = [device for device in job.devices if device.node == node]
+            yield (
+                f"     Nodes={node} CPU_IDs=0-{ask.cpus - 1} Mem={ask.mem_gib * MIB_PER_GIB} "
+                f"GRES={_gres(own, own)}\n"
+            )
+        yield "\n"
+
+
+def _accounted(job: Job, now: int) -> str:
+    start, over = job.started_at, job.is_over(now)
+    end = job.ended_at if over else None
+    if start is None:
+        state = "CANCELLED" if over else "PENDING"
+    else:
+        state = job.outcome if over else "RUNNING"
+    fields = (
+        *(
+            job.number,
+            job.slurm_id,
+            SLURM,
+            job.owner,
+            job.group,
+            job.ask.pool_name,
+            "normal",
+            state,
+        ),
+        *(job.submitted_at, job.submitted_at, start or ("None" if over else "Unknown")),
+        end or "Unknown",
+        _hosts(job.ask.pool, job.nodes) if start else "None assigned",
+        _tres(job) if start else "",
+        _tres(job),
+        (job.limit_seconds or 0) // SECONDS_PER_MINUTE,
+        job.name,
+        (end or now) - start if start else 0,
+    )
+    return "|".join(map(str, fields)) + "\n"
+
+
+def _events(fleet: Fleet) -> Iterator[str]:
+    for spell in stories.CLOSURES:
+        end = "Unknown" if spell.ended is None else fleet.ago(spell.ended)
+        yield from (f"{node}|{fleet.ago(spell.began)}|{end}|DRAIN|\n" for node in spell.nodes)

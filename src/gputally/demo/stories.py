@@ -1,0 +1,141 @@
+"""What is planted in the fleet to be found. Times are in hours before now."""
+
+from msgspec import Struct
+
+from gputally.demo.habits import NOTIFIED
+from gputally.demo.jobs import Ask, Pattern, Work
+
+
+class Plant(Struct, frozen=True):
+    """A job that is sure to be there. Without nodes it goes through the queue."""
+
+    name: str  # As in the habits, so that it has their owner.
+    ask: Ask
+    work: Work
+    began: float
+    hours: float
+    nodes: tuple[str, ...] = ()
+    workload: str | None = None  # If it is not the habit's.
+    kind: str = "Job"
+    outcome: str = "COMPLETED"
+    tasks: int = 1
+    limit_hours: float | None = None
+
+
+class Spell(Struct, frozen=True):
+    nodes: tuple[str, ...]
+    began: float
+    ended: float | None = None  # None: it goes on.
+    reason: str = ""
+
+
+class Fault(Struct, frozen=True):
+    node: str
+    index: int
+    began: float
+
+
+# It corrects errors for days. Then comes one that it cannot correct or remap, and the job dies.
+FAILING_CARD = Fault("a07", 2, 9.4)
+FIRST_CORRECTED_ERROR = 44
+HOT_CARD = Fault("train-02", 5, 31)
+APPLICATION_FAULT = Fault("l02", 0, 27)
+
+CLOSURES = (
+    Spell((FAILING_CARD.node,), FAILING_CARD.began - 0.1, None, "GPU 2: Xid 48, row remap failed"),
+    Spell(tuple(f"h0{number}" for number in range(1, 7)), 12 * 24, 12 * 24 - 9, "firmware update"),
+)
+EXPORTER_OUTAGES = (Spell(("h01", "h02"), 82, 71), Spell(("v04",), 5.2))
+
+_TRAINING = Work(95, 69, 0.9)
+_H100_X8, _CLOUD_X8 = Ask("large", 8, 96, 1400), Ask("training", 8, 160, 1600)
+
+HOARDER = Plant(
+    "nlp/bash#1",
+    Ask("large", 4, 48, 640),
+    Work(70, 0.6, 0.6, stops_after_minutes=50, cpu_share=0.3, host_mem_share=0.05),
+    *(63, 168, ("h05",)),
+    limit_hours=168,
+)
+OVERSIZED = Plant(
+    "neuro/cell-classify",
+    Ask("gpu", 1, 8, 128),
+    Work(13, 4.8, 0.4, cpu_share=0.16, host_mem_share=0.07),
+    *(40, 31, ("a02",)),
+    workload="cell-classify-full",
+)
+STRANDING = Plant(
+    "genomics/read-align",
+    Ask("gpu", 1, 64, 256),
+    Work(34, 17, 0.6, cpu_share=0.9),
+    *(7, 30, ("a11",)),
+    workload="assemble",
+)
+UNMEASURED = Plant(
+    "physics/cfd-solve", Ask("legacy", 2, 16, 96), Work(98, 27, 0.95), 4.6, 20, ("v04",)
+)
+VICTIM = Plant(
+    "chemistry/md-replica",
+    *(Ask("gpu", 4, 48, 480), Work(92, 58), 20, 20 - FAILING_CARD.began + 0.02, ("a07",)),
+    outcome="FAILED",
+)
+PLANTS = (
+    HOARDER,
+    OVERSIZED,
+    STRANDING,
+    UNMEASURED,
+    VICTIM,
+    Plant(
+        "vision/nerf-render",
+        *(Ask("viz"), Work(70, 26), 30, 30 - APPLICATION_FAULT.began + 0.02, ("l02",)),
+        outcome="FAILED",
+    ),
+    Plant(
+        "nlp/llm-pretrain",
+        Ask("large", 8, 96, 1400, 2),
+        Work(97, 72, 0.93),
+        97,
+        120,
+        ("h01", "h02"),
+    ),
+    Plant("genomics/protein-lm", _H100_X8, _TRAINING, 11, 20, ("h03",)),
+    Plant("robotics/vla-train", Ask("large", 4, 48, 640), Work(82, 55), 5, 9, ("h04",)),
+    Plant(
+        "foundation/llm-sft",
+        *(Ask("training", 8, 160, 1600, 2), _TRAINING, 44, 70, ("train-01", "train-02")),
+        workload="llm-continued",
+        kind="PyTorchJob",
+    ),
+    Plant(
+        "speech/tts-train",
+        Ask("training", 4, 64, 700),
+        Work(79, 49),
+        6,
+        12,
+        ("train-03",),
+        kind="PyTorchJob",
+    ),
+    Plant(
+        "search/retriever-train",
+        Ask("training", 1, 16, 128),
+        Work(50, 23, 0.5, Pattern.BURSTS, stops_after_minutes=300, cpu_share=0.2),
+        *(118, 400, ("train-04",)),
+        workload="scratch",
+        kind="Notebook",
+    ),
+    # The queue: none of these can start at once.
+    Plant("nlp/moe-train", Ask("large", 8, 96, 1400, 2), _TRAINING, 3.3, 24),
+    Plant("physics/hparam-sweep", Ask("gpu", 1, 4, 32), Work(15, 5.2, 0.4), 0.9, 3.2, tasks=48),
+    Plant("foundation/reward-model", _CLOUD_X8, _TRAINING, 1.6, 8, kind="PyTorchJob"),
+)
+
+# When each was first told of their low efficiency. All but the last two then do better.
+FIRST_NOTICES = {name: (19 - 0.75 * place) * 24 for place, name in enumerate(NOTIFIED)}
+HEEDING = NOTIFIED[:-2]
+GAIN_PCT = 38
+# Rule, habit, and the first notice. They change nothing.
+OTHER_NOTICES = (
+    ("zero-util-gpu-hours", "chemistry/dft-relax", 17 * 24 + 2),
+    ("gpu-model-too-powerful", "physics/hparam-sweep", 9 * 24 + 2),
+    ("gpu-model-too-powerful", "climate/lstm-forecast", 2 * 24 + 2),
+)
