@@ -90,3 +90,20 @@ def row(job_id, user="ann", *, gpus=None, cpus=4, seconds=30 * HOUR, columns=Non
 
 def sacct(*rows):
     return "\n".join([COLUMNS, *rows]) + "\n"
+
+
+def spread(job_id, user="ann", *, nodes=2, cpus=4, gib=16, used_gib=4, **more):
+    """A job of ten hours with the same allocation on each node. `busy` and `utils` are by node."""
+    seconds, utils = more.get("seconds", 10 * HOUR), more.get("utils", [()] * nodes)
+    hosts = {}
+    for place, pct in enumerate(more.get("busy", [90] * nodes)):
+        figures = {"cpus": cpus, "total_time": pct / 100 * cpus * seconds}
+        figures |= {"total_memory": gib * GIB, "used_memory": used_gib * GIB}
+        if own := {str(index): util for index, util in enumerate(utils[place])}:
+            figures |= {"gpu_utilization": own, "gpu_used_memory": dict.fromkeys(own, 4 * GIB)}
+            figures |= {"gpu_total_memory": dict.fromkeys(own, 80 * GIB)}
+        hosts[f"n{place + 1}"] = figures
+    gpus = sum(map(len, utils))
+    columns = {"NodeList": f"n[1-{nodes}]", "AdminComment": pack({"gpus": gpus, "nodes": hosts})}
+    columns |= more.get("columns", {})
+    return row(job_id, user, gpus=gpus, cpus=nodes * cpus, seconds=seconds, columns=columns)

@@ -1,6 +1,9 @@
 import pytest
+import yaml
 
 from gputally.config.load import load_config
+from tests.labs.kube import as_list, features
+from tests.labs.kube import node as kube_node
 from tests.slurm_text import PAGE_ENTRY, node
 
 
@@ -59,3 +62,31 @@ def test_a_variable_stands_for_an_option(ask, tmp_path, monkeypatch):
     monkeypatch.setenv("GPUTALLY_FROM", "nodes")
     monkeypatch.setenv("GPUTALLY_OUTPUT", "json")
     assert ask("free", output=None).total("nodes")["free"] == 4
+
+
+def test_w10_old_keys_are_pointed_out(ask):
+    outcome = ask("config", "check", config=PAGE_ENTRY + "  gpu_mem_threshold: 10\n")
+    [check] = [row for row in outcome.rows("checks") if row["check"] == "gpu-model-too-powerful"]
+    assert (check["status"], "gpu_mem_usage_max" in check["remedy"]) == ("warning", True)
+
+
+@pytest.mark.parametrize(
+    ("saved", "cores"),
+    [
+        ([], []),
+        (
+            [node(more="Partitions=gpu"), node("n2", "gpu:a100:2", "", more="Partitions=odd")],
+            [4, 8],
+        ),
+        ([as_list(kube_node("n", labels=features() | {"karpenter.sh/nodepool": "a: b"}))], [8]),
+    ],
+    ids=["nothing", "slurm", "kubernetes"],
+)
+def test_init_writes_a_valid_config_for_what_it_finds(ask, tmp_path, saved, cores):
+    assert ask("config", "init", "new/site.yaml", saved=saved, output=None).status == 0
+    checks = ask("config", "check", "--config", "new/site.yaml").rows("checks")
+    assert [row for row in checks if row["status"] != "ok" and row["check"] != "mail"] == []
+    written = yaml.safe_load((tmp_path / "new/site.yaml").read_text())
+    assert [v["cores_per_gpu_target"] for k, v in written.items() if "many-cores" in k] == cores
+    assert written["cancel-zero-gpu-jobs"]["all_gpus_idle"]
+    assert ask("config", "init", "new/site.yaml", output=None).status == 2

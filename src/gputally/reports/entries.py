@@ -116,11 +116,16 @@ def start_history(
             future.set_exception(error)
 
     def result() -> "History":
-        from gputally.reports.evidence import history_of
+        from gputally.reports.evidence import history_in_store, history_of
 
+        if site.stored:
+            if query and (quick := history_in_store(site, query, clip_start=clip_start)):
+                return quick
+            fetch()
         return history_of(site, future.result(), clip_start=clip_start)
 
-    Thread(target=fetch, daemon=True).start()
+    if not site.stored:
+        Thread(target=fetch, daemon=True).start()
     return result
 
 

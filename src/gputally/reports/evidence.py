@@ -41,12 +41,24 @@ def history_of(site: Site, runs: Sequence[Run], *, clip_start: bool = False) -> 
     )
 
 
+def history_in_store(site: Site, query: RunQuery, *, clip_start: bool) -> History | None:
+    """The store keeps the rules' own columns, so that no run has to be rebuilt."""
+    from gputally.reports.stored_history import stored_history
+
+    if (stored := stored_history(site, query)) is None:
+        return None
+    return History(
+        stored.table,
+        stored.runs,
+        partial(usages, site),
+        renamed_pools=site.settings.partition_renamings,
+        window=site.window,
+        clip=clip_start,
+    )
+
+
 def usages(site: Site, runs: Sequence[Run], last_seconds: float | None) -> list[Usage]:
     window = site.window
-    if site.settings.use_external_db:
-        from gputally.reports.connect.jobstats import add_external_summaries
-
-        add_external_summaries(site, runs)
     if last_seconds is not None:
         end = min(site.now, window.end) if window else site.now
         return measure(site, runs, window=Window(end - last_seconds, end), hosts=False)
