@@ -2,6 +2,7 @@
 
 import csv
 import ssl
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, date, datetime
 
@@ -141,12 +142,18 @@ def test_a_log_that_cannot_be_read_stops_only_that_mail(send, tmp_path, text, ex
     assert statuses(send()) == {"ann": expected, "bob": "done"}
 
 
-def test_a_crash_in_mid_send_is_not_passed_over(send, tmp_path):
-    write_log(tmp_path, "")
-    (tmp_path / LOGS / ".ann.sending").touch()
+def test_a_crash_in_mid_send_is_not_passed_over(ask, send, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("gputally.actions.smtp.deliver", lambda *_: sys.exit(9))
+        with pytest.raises(SystemExit):
+            send()
     outcome = send()
     assert (outcome.status, statuses(outcome)["ann"]) == (3, "done")
-    assert "twice" in outcome.stderr
+    assert "ann, who may get the mail twice" in outcome.stderr
+    log = ask("audit", "--owner", "ann", "--config", "config.yaml").rows("actions")
+    assert {(each["id"], each["status"]) for each in log} == {
+        *(("11", "unknown"), ("12", "unknown"), ("11", "done"), ("12", "done"))
+    }
 
 
 def test_a_missing_template_stops_only_its_entry(send):

@@ -2,59 +2,126 @@
 
 import pwd
 import re
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from email.utils import parseaddr
 
+from gputally.actions import ldap
+from gputally.config.load import Config
+from gputally.config.notices import NoticeSettings
 from gputally.config.settings import Settings
-from gputally.model.errors import UsageError
-from gputally.reports.alerts import Offender
+from gputally.model.errors import SourceError, UsageError
 from gputally.reports.entries import Policy
+from gputally.reports.site import Site
+
+NO_ADDRESS = "no address: add one under external-emails or notices.namespace-contacts"
 
 _MAILBOX = r"[A-Za-z0-9_][A-Za-z0-9_.+-]*"
 _ADDRESS = re.compile(r"[A-Za-z0-9_.+'=-]+@[A-Za-z0-9.-]+")
+_GIVEN_NAME = re.compile(r"[^\W\d_]+(?:[-'.][^\W\d_]*)*")
 
 
-def check_mail_settings(settings: Settings, policies: list[Policy]) -> None:
+def check_mail_settings(config: Config, policies: Sequence[Policy]) -> None:
     """They are demanded only for mailing."""
-    needed = {"sender": settings.sender, "email-domain-name": settings.email_domain_name}
-    if settings.email_method != "simple" or settings.greeting_method not in ("basic", "getent"):
+    settings, notices = config.settings, config.section("notices", NoticeSettings)
+    if settings.greeting_method == "custom":
         raise UsageError(
-            "gputally cannot use LDAP or custom code. Set email-method to simple and "
-            "greeting-method to basic or getent."
+            "gputally runs no custom code. Set greeting-method to basic, getent or ldap."
         )
+    other_ways = (
+        settings.email_method == "ldap" or notices.namespace_contacts or notices.mail_domains
+    )
+    needed = {
+        "sender": settings.sender,
+        "email-domain-name": settings.email_domain_name or other_ways,
+    }
     if absent := [key for key, value in needed.items() if not value]:
         raise UsageError(
             f"Mailing needs {' and '.join(absent)} in the config, such as "
             '`sender: hpc@example.org` and `email-domain-name: "@example.org"`.'
         )
-    addresses = [("sender", settings.sender), ("reply-to", settings.reply_to)]
-    addresses.append(("email-domain-name", "someone" + _domain(settings)))
-    addresses += [("external-emails", each) for each in settings.external_emails.values()]
-    addresses += [("admin_emails", each) for one in policies for each in one.rule.admin_emails]
-    for key, text in addresses:
+    if "ldap" in (settings.email_method, settings.greeting_method):
+        ldap.check_ldap_settings(settings)
+    check_addresses("sender", [settings.sender])
+    check_addresses("reply-to", [settings.reply_to])
+    check_addresses("email-domain-name", [f"someone{each}" for each in _domains(settings, notices)])
+    check_addresses("external-emails", settings.external_emails.values())
+    check_addresses("report-emails", settings.report_emails)
+    check_addresses("namespace-contacts", notices.namespace_contacts.values())
+    check_addresses("admin_emails", [each for one in policies for each in one.rule.admin_emails])
+
+
+def check_addresses(key: str, texts: Iterable[str | None]) -> None:
+    for text in texts:
         if text and not (text.isprintable() and _ADDRESS.fullmatch(parseaddr(text)[1])):
             raise UsageError(
                 f"{key}: {text!r} is not a mail address. Write it like ann@example.org."
             )
 
 
-def address_of(settings: Settings, offender: Offender) -> str | None:
-    """Anyone can write an owner label, so a name leads only to the site's own domain."""
-    owner, run = offender.owner, offender.first_run
-    if owner in settings.external_emails:
-        return settings.external_emails[owner]
-    if run.system == "kubernetes" and owner == run.group:
-        return None  # Only the namespace is known, and that is nobody's mailbox.
-    mailbox = owner.removesuffix(_domain(settings))
-    return mailbox + _domain(settings) if re.fullmatch(_MAILBOX, mailbox) else None
+class Directory:
+    def __init__(self, site: Site) -> None:
+        self._settings = site.settings
+        self._notices = site.config.section("notices", NoticeSettings)
+        self._remarks = site.remarks
+        self._entries: dict[str, dict[str, list[str]]] = {}
+        self._failure: SourceError | None = None
+
+    def address_of(self, owner: str, system: str, group: str | None) -> str | None:
+        """Anyone can write an owner label, so a name leads only to the site's own domains."""
+        settings = self._settings
+        contact = None
+        if system == "kubernetes":
+            contact = self._notices.namespace_contacts.get(group or "")
+        if system == "kubernetes" and owner == group:  # Nobody is named, and this is no mailbox.
+            return contact or settings.external_emails.get(owner)
+        if owner in settings.external_emails:
+            return settings.external_emails[owner]
+        mailbox, at, domain = owner.partition("@")
+        if not re.fullmatch(_MAILBOX, mailbox):
+            return contact
+        if at:
+            own = at + domain.lower() in _domains(settings, self._notices)
+            return owner if own else contact
+        if settings.email_method == "ldap":
+            listed = self._entry(owner).get(settings.ldap_mail.lower(), [""])[0]
+            return listed if _ADDRESS.fullmatch(listed) else contact
+        return (
+            owner + _with_at(settings.email_domain_name) if settings.email_domain_name else contact
+        )
+
+    def greeting(self, owner: str) -> str:
+        settings = self._settings
+        if settings.greeting_method == "getent":
+            with suppress(KeyError, IndexError, ValueError):  # No such user, or no name on record.
+                name = pwd.getpwnam(owner).pw_gecos.partition(",")[0].split()[0]
+                return f"Hello {name} ({owner}),"
+        if settings.greeting_method == "ldap":
+            with self._remarks.tolerating("ldap"), suppress(KeyError, IndexError):
+                name = self._entry(owner)[settings.ldap_displayname.lower()][0].split()[0]
+                if _GIVEN_NAME.fullmatch(name):
+                    return f"Hi {name} ({owner}),"
+        return f"Hello {owner},"
+
+    def _entry(self, owner: str) -> dict[str, list[str]]:
+        if self._failure:  # One wait for a dead server is enough, and wrong binds lock accounts.
+            raise self._failure
+        if owner not in self._entries:
+            try:
+                self._entries[owner] = ldap.look_up(self._settings, owner)
+            except SourceError as error:
+                self._failure = error
+                raise
+        return self._entries[owner]
 
 
-def _domain(settings: Settings) -> str:
-    return "@" + (settings.email_domain_name or "").removeprefix("@")
+def _domains(settings: Settings, notices: NoticeSettings) -> list[str]:
+    return [
+        _with_at(each).lower()
+        for each in (settings.email_domain_name, *notices.mail_domains)
+        if each
+    ]
 
 
-def greeting(settings: Settings, owner: str) -> str:
-    if settings.greeting_method == "getent":
-        with suppress(KeyError, IndexError, ValueError):  # No such user, or no name on record.
-            return f"Hello {pwd.getpwnam(owner).pw_gecos.partition(',')[0].split()[0]} ({owner}),"
-    return f"Hello {owner},"
+def _with_at(domain: str) -> str:
+    return "@" + domain.removeprefix("@")

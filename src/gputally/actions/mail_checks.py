@@ -1,26 +1,47 @@
-"""The lines of `config check` that are about mailing."""
+"""The lines of `config check` that are about notices and enforcement."""
+
+import time
+from collections.abc import Iterator
+
+from msgspec.structs import replace
 
 from gputally.actions.addresses import check_mail_settings
 from gputally.actions.notice import read_template
 from gputally.actions.workdays import is_workday
 from gputally.config.load import Config
+from gputally.config.notices import NoticeSettings
 from gputally.model.checks import Check, Status
 from gputally.model.errors import SourceError, UsageError
 from gputally.model.window import local_time
 from gputally.render.mail import PLACEHOLDER
 from gputally.reports.entries import Policy
+from gputally.rules.policies.cancel_zero_gpu_jobs import CancelZeroGpuJobs
 
 
 def mail_checks(config: Config, policies: list[Policy]) -> list[Check]:
     if not policies:
         return []
-    return [_settings(config, policies), *(_template(config, policy) for policy in policies)]
-
-
-def _settings(config: Config, policies: list[Policy]) -> Check:
-    settings = config.settings
     try:
-        check_mail_settings(settings, policies)
+        notices = config.section("notices", NoticeSettings)
+    except UsageError:  # The section's own line says what is wrong.
+        return []
+    checks = [_settings(config, policies, notices), *_stale(config, policies, notices)]
+    for policy in policies:
+        if isinstance(policy.rule, CancelZeroGpuJobs):
+            checks += _enforcement(config, policy, policy.rule)
+        else:
+            checks.append(_template(config, policy))
+    return checks
+
+
+def _settings(config: Config, policies: list[Policy], notices: NoticeSettings) -> Check:
+    settings = config.settings
+    if notices.has_channels and not settings.sender:
+        return Check(
+            "mail", Status.SKIPPED, "There is no sender, so only the other channels are used."
+        )
+    try:
+        check_mail_settings(config, policies)
         is_workday(settings, local_time(0).date())
     except UsageError as error:
         return Check(
@@ -28,6 +49,21 @@ def _settings(config: Config, policies: list[Policy]) -> Check:
         )
     server = f"{settings.smtp_server}:{settings.smtp_port}"
     return Check("mail", Status.OK, f"From {settings.sender}, through {server} (not contacted).")
+
+
+def _stale(config: Config, policies: list[Policy], notices: NoticeSettings) -> Iterator[Check]:
+    own = [each for policy in policies for each in policy.rule.exemptions]
+    for each in (*notices.exemptions, *own):
+        if each.ends_at <= time.time():
+            detail = (
+                f"That of {', '.join(each.owner + each.group + each.id)} ran out on {each.until}."
+            )
+            yield Check("exemption", Status.WARNING, detail, "Remove or renew it.")
+    known = {name for entry in config.entries for name in (entry.name, entry.rule)}
+    named = [each.rules for each in notices.exemptions] + [each.rules for each in notices.webhooks]
+    for name in sorted({name for rules in named for name in rules} - known):
+        detail = f"{name!r} is listed under `rules`, but no entry is called so or uses that rule."
+        yield Check("notices", Status.WARNING, detail, "Mend the name.")
 
 
 def _template(config: Config, policy: Policy) -> Check:
@@ -42,3 +78,49 @@ def _template(config: Config, policy: Policy) -> Check:
         detail = f"{', '.join(unset)} would stay in the mail as it is."
         return Check(name, Status.WARNING, detail, "Set its key in the entry, or remove it.")
     return Check(name, Status.OK, "It can be read and filled in.")
+
+
+def _enforcement(config: Config, policy: Policy, rule: CancelZeroGpuJobs) -> list[Check]:
+    files = [getattr(rule, key) for key in rule.__struct_fields__ if key.startswith("email_file")]
+    named = (replace(policy, rule=replace(rule, email_file=file)) for file in files if file)
+    unread = [c for each in named if (c := _template(config, each)).status is not Status.OK]
+    doubts = [
+        (
+            not rule.all_gpus_idle and rule.gpu_frac_threshold > 0.5,
+            "A job with several GPUs is stopped even though some of them work"
+            + (": one idle GPU is enough." if rule.gpu_frac_threshold == 1 else "."),
+            "Set `all_gpus_idle: true` to stop a job only when all its GPUs are idle.",
+        ),
+        (
+            rule.cancel_minutes and not rule.first_warning_minutes,
+            "No job is stopped unwarned, so a warning goes out at half of cancel_minutes.",
+            "Set first_warning_minutes to choose the time.",
+        ),
+        (
+            any(not each.grace_seconds for each in rule.schedules()),
+            "A job can be stopped by the very next pass after its warning.",
+            "Warn earlier than you cancel.",
+        ),
+        (
+            bool(rule.sliding_warning_minutes) != bool(rule.sliding_cancel_minutes),
+            "The sliding window is off, as only one of its two keys is set.",
+            "Set both sliding_warning_minutes and sliding_cancel_minutes.",
+        ),
+        (
+            (rule.max_interactive_hours is None) != (rule.max_interactive_gpus is None),
+            "Interactive jobs are not spared, as only one of the two keys is set.",
+            "Set both max_interactive_hours and max_interactive_gpus.",
+        ),
+        (
+            rule.min_run_time,
+            "min_run_time has no effect on this rule.",
+            "The windows say how long a job has.",
+        ),
+        (
+            rule.enabled and not config.settings.prometheus,
+            "It can warn and stop only on raw samples.",
+            "Set `prometheus`, or give --prometheus.",
+        ),
+    ]
+    found = [Check(policy.name, Status.WARNING, *words) for holds, *words in doubts if holds]
+    return found + unread

@@ -1,43 +1,67 @@
-"""Mails the owners that an alert found: each once in a period, and only when told to."""
+"""Tells the owners that an alert found: each once in a period, and only when told to."""
 
+import os
 import time
+from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 
 from msgspec import Struct
 
-from gputally.actions.addresses import address_of, check_mail_settings
-from gputally.actions.notice import compose, read_template
-from gputally.actions.violation_log import ViolationLog, partitions_key
+from gputally.actions.addresses import NO_ADDRESS, Directory, check_mail_settings
+from gputally.actions.channels import Channels
+from gputally.actions.notice import compose, log_rows, read_template, told_at
+from gputally.actions.post import TWICE, Mode, Post
+from gputally.actions.violation_log import ViolationLog
 from gputally.actions.workdays import is_workday
+from gputally.analysis.links import some_of
+from gputally.config.notices import NoticeSettings
+from gputally.model.actions import Status, Subject
+from gputally.model.announcement import Announcement
 from gputally.model.errors import SourceError, UsageError
-from gputally.model.units import SECONDS_PER_DAY, SECONDS_PER_HOUR
+from gputally.model.units import SECONDS_PER_DAY
 from gputally.model.window import local_time
-from gputally.render.mail import Letter, as_message
+from gputally.render.mail import Letter, digest
 from gputally.reports.alerts import Alert, Offender, Outcome
+from gputally.reports.audit import MAIL, journal_of
 from gputally.reports.entries import Policy
 from gputally.reports.site import Site
+from gputally.rules import OPERATORS
+from gputally.rules.pacing import is_due
+from gputally.rules.rule import Subject as Judged
 
-# A weekly run that starts a little earlier than the last, or across a change of the clocks,
-# must not skip a week.
-MAX_SLACK_SECONDS = 3 * SECONDS_PER_HOUR
+__all__ = ["Mailing", "Mode", "mail_history"]
+
+_EVIDENCE = ("gpu_hours", "util_pct", "mem_peak_gib")
 
 
-class Mode(Struct, frozen=True, kw_only=True):
-    to_users: bool = False  # Only this writes to the logs.
-    to_admins: bool = False
-    compose: bool = False  # Write the letters even if none is sent.
+class _Case(Struct):
+    """One owner's findings under one entry, on their way to a notice."""
+
+    policy: Policy
+    offender: Offender
+    template: str | None = None
+    addresses: tuple[str, ...] = ()
+    status: str | None = None  # None while it is still to be sent.
+    detail: str | None = None
 
     @property
-    def sends(self) -> bool:
-        return self.to_users or self.to_admins
+    def subjects(self) -> tuple[Subject, ...]:
+        return tuple(
+            Subject(
+                id=finding["id"],
+                cluster=finding["cluster"],
+                group=finding["group"],
+                evidence={
+                    name: finding[name] for name in _EVIDENCE if finding.get(name) is not None
+                },
+            )
+            for finding in self.offender.findings
+        )
 
 
 def mail_history(site: Site, policy: Policy, offender: Offender) -> list[float]:
-    """Entries with the same cluster and partitions share it, whatever they are called."""
-    clusters = {finding["cluster"] or "" for finding in offender.findings}
-    log = ViolationLog(site.settings, policy.kind)
-    return log.sent_at(offender.owner, clusters, partitions_key(policy.rule.partitions))
+    return told_at(site.settings, policy, offender)
 
 
 class Mailing:
@@ -47,115 +71,195 @@ class Mailing:
         self.letters: list[tuple[Policy, Offender, Letter]] = []
         self._site = site
         self._mode = mode
-        self._unreachable: SourceError | None = None
+        self._notices = site.config.section("notices", NoticeSettings)
+        # A site may have a webhook and no mail at all.
+        self._mails = bool(site.settings.sender) or not self._notices.has_channels
         if mode.sends and (site.simulated or site.anonymized):
             raise UsageError("This input is simulated or anonymized, so nobody can be mailed.")
-        if mode.sends:
-            check_mail_settings(site.settings, policies)
+        if mode.sends and self._mails:
+            check_mail_settings(site.config, policies)
         self._workday = not mode.sends or is_workday(site.settings, local_time(time.time()).date())
         window = site.window
         self._days = (
             window.seconds / SECONDS_PER_DAY if window and window.start else site.settings.days
         )
+        # A window longer than `days` would otherwise bring the same jobs up again.
+        self._gap_seconds = max(self._days, site.settings.days) * SECONDS_PER_DAY
+        self._directory = Directory(site)
+        self._post = Post(site, time.time)
 
     def notify(self, alerts: Sequence[Alert]) -> None:
-        for alert in alerts:
-            if alert.offenders:
-                self._notify(alert.policy, alert.offenders)
+        cases = [case for alert in alerts if alert.offenders for case in self._cases(alert)]
+        announcements = [self._announcement(case) for case in cases if self._is_announced(case)]
+        if self._mails:
+            self._mail(cases)
+        for case in cases if self._mails else ():
+            outcome = case.status or "failed", case.detail
+            self.outcomes.append(Outcome(case.policy.name, case.offender.owner, MAIL, *outcome))
+        channels = Channels(self._site, time.time)
+        self.outcomes += channels.announce(announcements, send=self._mode.to_users)
 
-    def _notify(self, policy: Policy, offenders: list[Offender]) -> None:
-        site, mode = self._site, self._mode
-        log = ViolationLog(site.settings, policy.kind)
-        outcomes: dict[str, tuple[str, str | None]] = {}
-        first = len(self.letters)
+    def _cases(self, alert: Alert) -> list[_Case]:
+        policy, mode = alert.policy, self._mode
+        cases = [_Case(policy, offender) for offender in alert.offenders]
         try:
-            template = read_template(site.config, policy) if mode.sends or mode.compose else None
-            with log.locked() if mode.to_users else nullcontext():
-                for offender in offenders:
-                    outcomes[offender.owner] = self._try(policy, offender, template, log)
-        except OSError as error:
-            self._fail(
-                f"Cannot write in {log.folder}: {error.strerror}. Check violation-logs-path."
-            )
+            wanted = mode.sends or mode.compose
+            template = read_template(self._site.config, policy) if wanted else None
         except SourceError as error:
-            self._fail(str(error))
-        for offender in offenders:
-            status, detail = outcomes.get(offender.owner, ("failed", "see the problems"))
-            self.outcomes.append(Outcome(policy.name, offender.owner, "mail", status, detail))
-        for _, _, letter in self.letters[first:] if mode.to_admins else ():
-            for address in policy.rule.admin_emails:
-                with site.remarks.tolerating("mail"):
-                    self._send(letter, address)
+            return [self._failed(case, str(error)) for case in cases]
+        for case in cases:
+            case.template = template
+        return cases
 
-    def _try(
-        self, policy: Policy, offender: Offender, template: str | None, log: ViolationLog
-    ) -> tuple[str, str | None]:
-        try:
-            if held := self._reason_to_hold(policy, offender):
-                return "suppressed", held
-            if template is None:
-                return "dry-run", None
-            letter = compose(self._site.settings, policy, offender, template, self._days)
+    def _mail(self, cases: list[_Case]) -> None:
+        with ExitStack() as locks:
             if self._mode.to_users:
-                self._mail_and_log(policy, offender, letter, log)
-        except SourceError as error:
-            self._fail(str(error))
-            return "failed", str(error)
-        self.letters.append((policy, offender, letter))
-        return "done" if self._mode.to_users else "dry-run", None
+                self._lock(cases, locks)
+            gathered: defaultdict[tuple[str, tuple[str, ...]], list[_Case]] = defaultdict(list)
+            for case in (each for each in cases if each.status is None):
+                try:
+                    self._address_or_hold(case)
+                except SourceError as error:
+                    self._failed(case, str(error))
+                if case.status is None and (self._mode.digest or self._notices.digest):
+                    gathered[case.offender.owner, case.addresses].append(case)
+                elif case.status is None:
+                    self._send([case])  # At once: entries that share a log also share the gap.
+            for own in gathered.values():
+                self._send(own)
+        for policy, offender, letter in self.letters if self._mode.to_admins else ():
+            if offender.owner != OPERATORS or not self._mode.to_users:
+                self._post.copy(letter, policy.rule.admin_emails)
 
-    def _reason_to_hold(self, policy: Policy, offender: Offender) -> str | None:
-        settings = self._site.settings
-        # A window longer than `days` would otherwise bring the same jobs up again.
-        gap = max(self._days, settings.days) * SECONDS_PER_DAY
-        sent = mail_history(self._site, policy, offender)
-        if sent and time.time() - sent[-1] < gap - min(MAX_SLACK_SECONDS, gap / 8):
-            return f"last mailed {local_time(sent[-1]):%Y-%m-%d %H:%M}"
-        if not self._workday:
-            return "today is not a workday"
-        if address_of(settings, offender) is None:
-            return "no address: add one under external-emails"
-        return None
+    def _lock(self, cases: list[_Case], locks: ExitStack) -> None:
+        """In one order, so that two runs at once cannot wait for each other."""
+        locked = set()
+        for kind in sorted({case.policy.kind for case in cases}):
+            log = ViolationLog(self._site.settings, kind)
+            try:
+                locks.enter_context(log.locked())
+                if not os.access(log.folder, os.W_OK):
+                    raise PermissionError(0, "Permission denied")
+                locked.add(kind)
+            except OSError as error:
+                message = (
+                    f"Cannot write in {log.folder}: {error.strerror}. Check violation-logs-path."
+                )
+                for case in (each for each in cases if each.policy.kind == kind):
+                    self._failed(case, message)
+        journal = journal_of(self._site)
+        with self._site.remarks.tolerating(MAIL):
+            for left in journal.read(time.time() - self._gap_seconds) if locked else ():
+                if (left.action, left.status) == (MAIL, Status.INTENDED) and left.kind in locked:
+                    journal.settle(left, time.time(), Status.UNKNOWN)
+                    self._site.remarks.problem(MAIL, TWICE.format(left.owner))
 
-    def _mail_and_log(
-        self, policy: Policy, offender: Offender, letter: Letter, log: ViolationLog
-    ) -> None:
-        owner, rule = offender.owner, policy.rule
-        intent = log.intent(owner)
-        if intent.exists():
-            self._fail(f"An earlier run stopped as it mailed {owner}, who may get the mail twice.")
-        intent.write_text(f"{policy.name}\n")  # It also proves that the log can be written.
-        try:
-            self._send(letter, address_of(self._site.settings, offender) or "")
-        except SourceError as error:
-            intent.unlink()
-            raise SourceError(f"{error} The next run tries again.") from None
-        rows = [
-            {
-                "User": owner,
-                "Cluster": finding["cluster"] or "",
-                "Alert-Partitions": partitions_key(rule.partitions),
-                **{column.heading: column.text(finding) for column in rule.LOG_COLUMNS},
-            }
-            for finding in offender.findings
+    def _address_or_hold(self, case: _Case) -> None:
+        site, offender = self._site, case.offender
+        sent = mail_history(site, case.policy, offender)
+        if sent and not is_due(sent[-1], time.time(), self._gap_seconds):
+            case.status, case.detail = (
+                "suppressed",
+                f"last mailed {local_time(sent[-1]):%Y-%m-%d %H:%M}",
+            )
+        elif not (self._workday or offender.owner == OPERATORS):
+            case.status, case.detail = "suppressed", "today is not a workday"
+        elif case.template is None:
+            case.status = "dry-run"
+        elif self._mode.to_users:
+            case.addresses = self._addresses(case)
+            if not case.addresses:
+                nobody = (
+                    "no address: add admin_emails" if offender.owner == OPERATORS else NO_ADDRESS
+                )
+                case.status, case.detail = "suppressed", nobody
+
+    def _addresses(self, case: _Case) -> tuple[str, ...]:
+        owner = case.offender.owner
+        if owner == OPERATORS:
+            return case.policy.rule.admin_emails or self._site.settings.report_emails
+        places = {
+            ("kubernetes", each["group"]) if each["container"] else ("slurm", None)
+            for each in case.offender.findings
+        }
+        found = {self._directory.address_of(owner, *place) for place in places}
+        # One namespace's contact must not learn of another's work.
+        return tuple(filter(None, found)) if len(found) == 1 else ()
+
+    def _send(self, cases: list[_Case]) -> None:
+        """One letter: that of a case, or a digest of several."""
+        owner = cases[0].offender.owner
+        greeting = "Hello," if owner == OPERATORS else self._directory.greeting(owner)
+        letters = [self._letter(case, greeting) for case in cases]
+        whole = letters[0]
+        if len(cases) > 1:
+            whole = digest(greeting, [self._letter(case, "") for case in cases])
+        entries = [
+            {"rule": c.policy.name, "kind": c.policy.kind, "action": MAIL}
+            | {"owner": owner, "subjects": c.subjects}
+            for c in cases
         ]
-        log.append(owner, rows, time.time())
-        intent.unlink()
+        delivered = False
 
-    def _send(self, letter: Letter, address: str) -> None:
-        from gputally.actions.smtp import UnreachableError, deliver
+        def accepted() -> None:
+            nonlocal delivered
+            first, delivered = not delivered, True
+            for case in cases if first else ():
+                self._log(case)
 
-        settings = self._site.settings
-        if self._unreachable:
-            raise self._unreachable
-        message = as_message(
-            letter, sender=settings.sender or "", to=address, reply_to=settings.reply_to
+        for address in cases[0].addresses:
+            try:
+                self._post.send_logged(whole, address, entries, accepted)
+            except SourceError as error:
+                for case in cases:
+                    self._failed(
+                        case, f"{error}" if delivered else f"{error} The next run tries again."
+                    )
+        for case, letter in zip(cases, letters, strict=True):
+            if delivered or not self._mode.to_users:
+                case.status = "done" if delivered else "dry-run"
+                self.letters.append((case.policy, case.offender, letter))
+
+    def _letter(self, case: _Case, greeting: str) -> Letter:
+        template = case.template or ""
+        template = template if greeting else template.replace("<GREETING>", "")
+        return compose(
+            self._site, case.policy, case.offender, template, self._days, greeting=greeting
         )
-        try:
-            deliver(settings, message)
-        except UnreachableError as error:
-            self._unreachable = error
-            raise
 
-    def _fail(self, message: str) -> None:
-        self._site.remarks.problem("mail", message)
+    def _log(self, case: _Case) -> None:
+        log = ViolationLog(self._site.settings, case.policy.kind)
+        try:
+            log.append(case.offender.owner, log_rows(case.policy, case.offender), time.time())
+        except OSError as error:
+            raise SourceError(f"Cannot write in {log.folder}: {error.strerror}.") from None
+
+    def _is_announced(self, case: _Case) -> bool:
+        return self._notices.has_channels and case.status is None
+
+    def _announcement(self, case: _Case) -> Announcement:
+        policy, offender, news = case.policy, case.offender, case.policy.rule.NEWS_COLUMN
+        ids = list(dict.fromkeys(finding["id"] for finding in offender.findings))
+        on_pods = self._notices.kubernetes_events and offender.owner != OPERATORS
+        return Announcement(
+            rule=policy.name,
+            kind=policy.kind,
+            title=policy.title,
+            owner=offender.owner,
+            summary=f"{offender.seen} ({some_of(ids)}).",
+            change=policy.rule.CHANGE,
+            critical=policy.rule.JUDGES is Judged.FAULTS,
+            topic=",".join(sorted({row[news] for row in log_rows(policy, offender)}))
+            if news
+            else "",
+            text=self._letter(case, "").text.strip(),
+            gpu_hours=offender.gpu_hours,
+            subjects=case.subjects,
+            runs=tuple(offender.runs) if on_pods else (),
+            gap_seconds=self._gap_seconds,
+        )
+
+    def _failed(self, case: _Case, message: str) -> _Case:
+        self._site.remarks.problem(MAIL, message)
+        case.status, case.detail = "failed", message
+        return case

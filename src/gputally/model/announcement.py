@@ -13,7 +13,8 @@ class Announcement(Struct, frozen=True, kw_only=True):
     title: str
     owner: str
     summary: str  # What was seen and what it cost, in a line or two.
-    text: str  # The owner's letter, which says what to change.
+    change: str  # What to do about it.
+    text: str  # The owner's letter.
     gpu_hours: float | None
     critical: bool = False
     subjects: tuple[Subject, ...]

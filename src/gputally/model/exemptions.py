@@ -5,8 +5,6 @@ from datetime import date, datetime, time, timedelta
 
 from msgspec import Struct
 
-from gputally.model.runs import Run
-
 
 class Exemption(Struct, frozen=True, kw_only=True):
     """It covers a run that matches all that it names."""
@@ -43,33 +41,12 @@ class Exemption(Struct, frozen=True, kw_only=True):
     def text(self) -> str:
         return f"exempt until {self.until}: {self.reason}"
 
-    def covers(self, run: Run) -> bool:
-        tests = (
-            (self.owner, [run.owner]),
-            (self.group, [run.group]),
-            (self.id, [run.id, run.workload]),
-            (self.cluster, [run.cluster]),
-        )
-        return all(
-            not named or {_plain(each) for each in named} & {_plain(each) for each in own}
-            for named, own in tests
-        )
-
 
 def in_force(
     exemptions: Iterable[Exemption], rule_names: Collection[str], now: float
 ) -> list[Exemption]:
-    names = {_plain(name) for name in rule_names}
     return [
         each
         for each in exemptions
-        if now < each.ends_at and (not each.rules or names & set(map(_plain, each.rules)))
+        if now < each.ends_at and (not each.rules or set(rule_names) & set(each.rules))
     ]
-
-
-def exemption_of(run: Run, exemptions: Iterable[Exemption]) -> Exemption | None:
-    return next((each for each in exemptions if each.covers(run)), None)
-
-
-def _plain(name: str | None) -> str:
-    return (name or "").lower()

@@ -14,6 +14,8 @@ from gputally.render.text import printable, printable_lines
 PLACEHOLDER = re.compile(r"<([A-Z][A-Z0-9-]*)>")
 # Links are the only markup that a template keeps.
 _LINK = re.compile(r"""<a\s+href=["']((?:https?|mailto):[^"']*)["'][^<>]*>(.*?)</a>""", re.I | re.S)
+_OPENING = '<html><body><pre style="font-family: monospace">'
+_CLOSING = "</pre></body></html>\n"
 
 
 class Letter(Struct, frozen=True):
@@ -39,8 +41,21 @@ def fill(subject: str, template: str, values: Mapping[str, str]) -> Letter:
         )
         text += (label if label == address else f"{label} ({address})") + after
         html += f'<a href="{escape(address)}">{escape(label)}</a>{escape(after, quote=False)}'
-    page = f'<html><body><pre style="font-family: monospace">{html}</pre></body></html>\n'
-    return Letter(printable(subject), text, page)
+    return Letter(printable(subject), text, _OPENING + html + _CLOSING)
+
+
+def digest(greeting: str, letters: Sequence[Letter]) -> Letter:
+    """Several letters, written without a greeting, as one."""
+    subject = f"{len(letters)} notices about your jobs"
+    text = f"{printable(greeting)}\n\nThis mail gathers {subject}.\n"
+    html = escape(text, quote=False)
+    for number, letter in enumerate(letters, 1):
+        title = f"{number}. {letter.subject}"
+        heading = f"\n\n{title}\n{'-' * len(title)}\n\n"
+        body = letter.html.removeprefix(_OPENING).removesuffix(_CLOSING)
+        text += heading + letter.text.strip("\n") + "\n"
+        html += escape(heading, quote=False) + body.strip("\n") + "\n"
+    return Letter(subject, text, _OPENING + html + _CLOSING)
 
 
 def as_message(letter: Letter, *, sender: str, to: str, reply_to: str | None) -> EmailMessage:

@@ -9,15 +9,14 @@ from msgspec.structs import replace
 
 from gputally.analysis.sights import READINGS, View, sights_of
 from gputally.analysis.stays import Surroundings, stay_of
-from gputally.config.notices import NoticeSettings
 from gputally.model.actions import Action, Status, Subject
-from gputally.model.exemptions import in_force
 from gputally.model.fleet import Snapshot
 from gputally.model.runs import Phase, Run
 from gputally.model.units import SECONDS_PER_DAY, SECONDS_PER_HOUR
 from gputally.model.window import Window, iso_utc
 from gputally.reports.connect.telemetry import connect
 from gputally.reports.entries import Policy
+from gputally.reports.exemptions import with_exemptions
 from gputally.reports.measure_telemetry import covering, query_for
 from gputally.reports.prices import price_list
 from gputally.reports.site import Site
@@ -54,10 +53,10 @@ class Survey:
     """The running jobs at one moment, read anew. Saved or stored input has its own moment."""
 
     def __init__(self, site: Site, policy: Policy, now: float, pools: Sequence[str] = ()) -> None:
-        self.rule = rule_of(policy)
         self._outer = site
         self._replayed = site.offline or bool(site.stored)
         self.now = site.now if self._replayed else now
+        self.rule = rule_of(with_exemptions(site, policy, self.now))
         self.site = self._fresh_site()
         self.site.remarks = site.remarks
         self._snapshots = self._read_snapshots()
@@ -68,13 +67,11 @@ class Survey:
                     runs.append(run)
                     paused[run.key] = _paused_seconds(run, snapshot)
         self._runs = runs
-        exemptions = site.config.section("notices", NoticeSettings).exemptions
         self.screened = screen(
             self.rule,
             runs,
             renamed_pools=site.settings.partition_renamings,
             only_pools=pools,
-            exemptions=in_force(exemptions, (policy.name, policy.kind), self.now),
             paused=lambda run: paused[run.key],
         )
 

@@ -18,6 +18,7 @@ from gputally.reports.idle_jobs import MEMORY_SECONDS, Survey, warnings_in
 from gputally.reports.site import Site
 from gputally.rules.stopping import Decision, Step
 
+_DRY_RUN = "Idle jobs are warned with --send, and warned and stopped with --enforce."
 _COLUMNS = [
     Column("cluster", shown=False),
     Column("owner"),
@@ -106,9 +107,11 @@ def with_idle_jobs(report: Report, jobs: Sequence[IdleJob], *, alone: bool) -> R
     )
     headline = f"{counted(len(idle), 'idle job')}, {stopped:,} stopped"
     headline += f"; {len(unjudged):,} could not be judged." if unjudged else "."
+    notes = [*report.notes, *([_DRY_RUN] if any(job.status == "dry-run" for job in jobs) else [])]
+    report = replace(report, tables=[own, *tables], notes=notes)
     if alone:
-        return replace(report, tables=[own, *tables], headline=headline, window=None)
-    return replace(report, tables=[own, *tables], headline=f"{report.headline} {headline}")
+        return replace(report, headline=headline, window=None)
+    return replace(report, headline=f"{report.headline} {headline}")
 
 
 def explain(site: Site, policy: Policy, runs: Sequence[Run]) -> list[Row]:

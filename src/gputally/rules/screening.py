@@ -5,9 +5,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 import polars as pl
 from msgspec import Struct
 
-from gputally.model.exemptions import Exemption, exemption_of
 from gputally.model.runs import Run
-from gputally.rules.frame import run_frame
+from gputally.rules.history import History
 from gputally.rules.policies.cancel_zero_gpu_jobs import CancelZeroGpuJobs
 from gputally.rules.stopping import Decision, Job, Step, jobs_of
 
@@ -24,14 +23,11 @@ def screen(
     *,
     renamed_pools: Mapping[str, str],
     only_pools: Collection[str] = (),
-    exemptions: Sequence[Exemption] = (),
     paused: Callable[[Run], float] = lambda run: 0,
 ) -> Screened:
     """`runs` are all that hold GPUs. A job is looked at only if each of its runs may be."""
     conditions = [each for each in (*rule.scope(), *rule.conditions()) if each]
-    table = run_frame(runs, renamed_pools, None).with_columns(
-        purpose=pl.lit("batch"), limit_seconds=pl.lit(None, pl.Float64)
-    )
+    table = History.of(runs, lambda *_: (), renamed_pools=renamed_pools).frame
     verdicts = table.select(
         holds=pl.all_horizontal(each.holds for each in conditions),
         doubt=pl.coalesce(
@@ -45,7 +41,7 @@ def screen(
         elsewhere = only_pools and not all(set(run.pools) & set(only_pools) for run in job.runs)
         if elsewhere or any(holds is False for holds, _ in own):
             screened.others.append(job)
-        elif reason := _reason_to_leave(job, exemptions) or max(doubt or "" for _, doubt in own):
+        elif reason := max(doubt or "" for _, doubt in own) or _lacks_one_owner(job):
             screened.others.append(job)
             screened.set_aside.append(Decision(job=job, step=Step.NOT_JUDGED, reason=reason))
         else:
@@ -53,10 +49,7 @@ def screen(
     return screened
 
 
-def _reason_to_leave(job: Job, exemptions: Sequence[Exemption]) -> str | None:
-    for run in job.runs:
-        if exemption := exemption_of(run, exemptions):
-            return exemption.text
+def _lacks_one_owner(job: Job) -> str | None:
     if len({run.owner for run in job.runs}) > 1 or not job.first.owner:
         return "it has no one owner who could be warned"
     return None

@@ -18,7 +18,7 @@ from gputally.model.units import (
 )
 from gputally.rules import frame
 from gputally.rules.conditions import Condition, Quantity
-from gputally.rules.rule import Rule
+from gputally.rules.rule import RUNNING_JOBS, Fraction, Rule
 
 SAFE_ENTRY = """\
 # Warns the owners of jobs whose GPUs all sit idle. With --enforce it then stops those jobs.
@@ -33,12 +33,8 @@ cancel-zero-gpu-jobs:
 """
 
 _Length = Annotated[float, Meta(gt=0, le=525_600, extra={"unit": "minutes"})]
+_Coverage = Annotated[float, Meta(ge=50, le=100, extra={"unit": "percent"})]
 _Count = Annotated[int, Meta(ge=0)]
-_PURPOSE = Quantity(pl.col("purpose"), "its purpose is not known")
-
-
-def _is(description: str) -> Meta:
-    return Meta(description=description)
 
 
 class Schedule(Struct, frozen=True):
@@ -63,52 +59,42 @@ class CancelZeroGpuJobs(Rule, frozen=True, kw_only=True):
     TITLE: ClassVar = "Jobs with Idle GPUs"
     SUBJECT: ClassVar = "Jobs with 0% GPU Utilization"
     JUDGED_BY_ENGINE: ClassVar = False
+    CHANGE: ClassVar = "End work that is no longer needed, and ask only for GPUs that it will use."
     MAIL_COLUMNS: ClassVar = ()
     LOG_COLUMNS: ClassVar = ()
 
-    cancel_minutes: (
-        Annotated[_Length, _is("Fixed window: idle this long from its start.")] | None
-    ) = None
-    first_warning_minutes: Annotated[_Length, _is("Half of cancel_minutes if unset.")] | None = None
-    second_warning_minutes: Annotated[_Length, _is("A reminder.")] | None = None
-    unlimited: Annotated[bool, _is("False spares jobs whose limit is under cancel_minutes.")] = True
-    sliding_warning_minutes: Annotated[_Length, _is("Warn after this long idle.")] | None = None
-    sliding_cancel_minutes: Annotated[_Length, _is("Stop after this long idle.")] | None = None
-    sampling_period_minutes: Annotated[_Length, _is("How often the rule is run.")] = 15
+    cancel_minutes: _Length | None = None  # Fixed window: stop a job idle this long from its start.
+    first_warning_minutes: _Length | None = None  # Unset: half of `cancel_minutes`.
+    second_warning_minutes: _Length | None = None  # A reminder.
+    unlimited: bool = True  # False spares a job whose time limit is under `cancel_minutes`.
+    sliding_warning_minutes: _Length | None = None  # Sliding window: warn after this long idle.
+    sliding_cancel_minutes: _Length | None = None  # Sliding window: stop after this long idle.
+    sampling_period_minutes: _Length = 15  # How often the rule is run.
 
-    util_thres: Annotated[Percent, _is("A GPU is idle at or below this mean.")] = 0
-    gpu_frac_threshold: Annotated[
-        float, Meta(ge=0, le=1), _is("A job offends if a smaller share of its GPUs works.")
-    ] = 1
-    all_gpus_idle: Annotated[bool, _is("A job offends only if none of its GPUs works.")] = False
-    max_interactive_hours: (
-        Annotated[Hours, _is("Spare interactive jobs up to this limit,")] | None
-    ) = None
-    max_interactive_gpus: Annotated[Amount, _is("and with up to this many GPUs.")] | None = None
-    include_serving: Annotated[bool, _is("Also judge Deployments and other services.")] = False
+    util_thres: Percent = 0  # A GPU is idle at or below this mean.
+    gpu_frac_threshold: Fraction = 1  # A job offends if a smaller share of its GPUs works.
+    all_gpus_idle: bool = False  # A job offends only if none of its GPUs works.
+    max_interactive_hours: Hours | None = None  # Spare interactive jobs with up to this limit,
+    max_interactive_gpus: Amount | None = None  # if they have up to this many GPUs.
+    include_serving: bool = False  # Also look at Deployments and other servers.
 
-    do_not_cancel: Annotated[bool, _is("Say what would be stopped, and stop nothing.")] = False
-    stop_namespaces: Annotated[tuple[str, ...], _is("Where workloads may be stopped.")] = ()
-    evict_namespaces: Annotated[tuple[str, ...], _is("Of those, where bare pods may be.")] = ()
-    max_stops_per_pass: Annotated[_Count, _is("The rest wait for the next pass.")] = 5
-    fleet_guard_jobs: Annotated[
-        _Count, _is("Do nothing while this many jobs, and 90% of all, read zero. 0 is off.")
-    ] = 4
-    min_coverage_pct: Annotated[
-        Percent, Meta(ge=50), _is("The share of a window that samples must cover.")
-    ] = 95
-    max_sample_age_seconds: Annotated[Seconds, _is("Two scrapes and 10 s if unset.")] | None = None
+    do_not_cancel: bool = False  # Say what would be stopped, and stop nothing.
+    stop_namespaces: tuple[str, ...] = ()  # Where workloads may be stopped. `*` is a wildcard.
+    evict_namespaces: tuple[str, ...] = ()  # Those of them where bare pods may be evicted.
+    max_stops_per_pass: _Count = 5  # The rest wait for the next pass.
+    fleet_guard_jobs: _Count = 4  # Do nothing while this many jobs, and 90% of all, read zero.
+    min_coverage_pct: _Coverage = 95  # Of each window, on each GPU.
+    max_sample_age_seconds: Seconds | None = None  # Unset: two scrapes and 10 seconds.
 
-    warnings_to_admin: Annotated[bool, _is("Copy warnings to admin_emails too.")] = False
-    email_file_first_warning: Annotated[str, _is("A template.")] | None = None
-    email_file_second_warning: Annotated[str, _is("A template.")] | None = None
-    email_file_cancel: Annotated[str, _is("A template.")] | None = None
-    email_file_sliding_warning: Annotated[str, _is("A template.")] | None = None
-    email_file_sliding_cancel: Annotated[str, _is("A template.")] | None = None
-    # They ration Job Defense Shield's queries, of which it makes one for each job.
-    jobid_cache_path: Annotated[str, _is("Has no effect.")] | None = None
-    warning_frac: Annotated[Amount, _is("Has no effect.")] | None = None
-    fraction_of_period: Annotated[Amount, _is("Has no effect.")] | None = None
+    warnings_to_admin: bool = False  # Copy the warnings to `admin_emails` too.
+    email_file_first_warning: str | None = None  # A template.
+    email_file_second_warning: str | None = None  # A template.
+    email_file_cancel: str | None = None  # A template.
+    email_file_sliding_warning: str | None = None  # A template.
+    email_file_sliding_cancel: str | None = None  # A template.
+    jobid_cache_path: str | None = None  # No effect: the audit log holds the state.
+    warning_frac: Amount | None = None  # No effect: every job is read in every pass.
+    fraction_of_period: Amount | None = None  # No effect: every job is read in every pass.
 
     def __post_init__(self) -> None:
         Rule.__post_init__(self)
@@ -142,7 +128,7 @@ class CancelZeroGpuJobs(Rule, frozen=True, kw_only=True):
         return found
 
     def scope(self) -> list[Condition | None]:
-        return [each for each in Rule.scope(self) if each and each.name != "include_running_jobs"]
+        return [each for each in Rule.scope(self) if each and each.name != RUNNING_JOBS]
 
     def conditions(self) -> list[Condition | None]:
         """Which runs are looked at. What then follows is in `rules.stopping`."""
@@ -152,7 +138,7 @@ class CancelZeroGpuJobs(Rule, frozen=True, kw_only=True):
                 "is_running", "is", "running", running
             ),
             frame.GPUS.above("has_gpus", 0),
-            _PURPOSE.not_among("include_serving", () if self.include_serving else ["serving"]),
+            frame.PURPOSE.not_among("include_serving", () if self.include_serving else ["serving"]),
             self._beyond_interactive_limits(),
         ]
 
@@ -180,9 +166,9 @@ class CancelZeroGpuJobs(Rule, frozen=True, kw_only=True):
         if hours is None or gpus is None:
             return None
         short = (pl.col("limit_seconds") <= hours * SECONDS_PER_HOUR).fill_null(False)
-        within = (_PURPOSE.value == "interactive") & (pl.col("gpus") <= gpus) & short
+        within = (frame.PURPOSE.value == "interactive") & (pl.col("gpus") <= gpus) & short
         limits = f"interactive within {hours:g} h and {gpus:g} GPUs"
-        return _PURPOSE.testing("max_interactive_hours", "is not", limits, ~within)
+        return frame.PURPOSE.testing("max_interactive_hours", "is not", limits, ~within)
 
 
 def _seconds(minutes: float) -> float:

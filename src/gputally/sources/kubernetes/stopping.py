@@ -21,7 +21,7 @@ _KUEUE_QUEUE = f"{KUEUE}/queue-name"
 _UNDER_RUN_POLICY = ("PyTorchJob", "TFJob", "MPIJob")
 
 
-class Stopper:
+class WorkloadStopper:
     def __init__(self, api_of: Callable[[str | None], Api]) -> None:
         self._api_of = api_of
 

@@ -1,0 +1,161 @@
+"""Notices that are not mail: webhooks, Alertmanager and Kubernetes Events.
+
+None of them counts as a warning to the owner.
+"""
+
+import hashlib
+import ssl
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import TYPE_CHECKING, cast
+from urllib.parse import urlsplit
+
+import msgspec
+from msgspec import Struct
+
+from gputally import __version__
+from gputally.config.notices import NoticeSettings
+from gputally.model.actions import Status
+from gputally.model.announcement import Announcement
+from gputally.model.errors import SourceError
+from gputally.model.units import SECONDS_PER_HOUR
+from gputally.render.payloads import as_alerts, as_plain, as_slack
+from gputally.reports.alerts import Outcome
+from gputally.reports.audit import journal_of
+from gputally.reports.site import Site
+from gputally.rules.pacing import is_due
+
+if TYPE_CHECKING:
+    from gputally.sources.kubernetes.scheduler import Kubernetes
+
+TIMEOUT_SECONDS = 15
+MAX_EVENTS = 20  # For one announcement.
+
+
+class _Route(Struct, frozen=True):
+    action: str
+    to: str  # Without any secret.
+    address: str  # Tells routes apart.
+    deliver: Callable[[], None]
+    repeats: bool = False  # The receiver wants every alert on every run, and keeps the count.
+
+
+class _UnreachableError(SourceError):
+    """Nothing would get through now, so the next need not be tried."""
+
+
+class Channels:
+    def __init__(self, site: Site, clock: Callable[[], float]) -> None:
+        self._site = site
+        self._clock = clock
+        self._settings = site.config.section("notices", NoticeSettings)
+        self._journal = journal_of(site)
+        self._unreachable: dict[str, SourceError] = {}
+
+    def announce(self, announcements: Sequence[Announcement], *, send: bool) -> list[Outcome]:
+        routed = [(each, route) for each in announcements for route in self._routes(each)]
+        outcomes: list[Outcome] = []
+        if not routed:
+            return outcomes
+        with (
+            self._site.remarks.tolerating("notices"),
+            self._journal.turn("channels", wait=True) if send else nullcontext(),
+        ):
+            since = self._clock() - max(each.gap_seconds for each in announcements)
+            told = {
+                action.topic: action.at
+                for action in self._journal.read(since)
+                if action.status is Status.DONE
+            }
+            for each, route in routed:
+                about = "\n".join([each.rule, each.owner, each.topic, route.address])
+                topic = hashlib.sha256(about.encode()).hexdigest()[:20]
+                due = is_due(told.get(topic), self._clock(), each.gap_seconds)
+                if not (due or route.repeats):
+                    outcome: tuple[str, str | None] = "suppressed", "announced already"
+                else:
+                    outcome = (
+                        self._try(each, route, topic, logged=due) if send else ("dry-run", None)
+                    )
+                outcomes.append(Outcome(each.rule, each.owner, route.action, *outcome))
+        return outcomes
+
+    def _try(
+        self, each: Announcement, route: _Route, topic: str, *, logged: bool
+    ) -> tuple[str, str | None]:
+        if failure := self._unreachable.get(route.address):
+            return "failed", str(failure)
+        entry = {"rule": each.rule, "kind": each.kind, "owner": each.owner, "topic": topic}
+        entry |= {"action": route.action, "to": route.to}
+        intent = None
+        if logged:
+            subjects = tuple(msgspec.structs.replace(one, evidence={}) for one in each.subjects)
+            intent = self._journal.add(self._clock(), Status.INTENDED, subjects=subjects, **entry)
+        status, detail = Status.DONE, None
+        try:
+            route.deliver()
+        except SourceError as error:
+            status, detail = Status.FAILED, f"{error} The next run tries again."
+            self._site.remarks.problem(route.action, detail)
+            if isinstance(error, _UnreachableError):
+                self._unreachable[route.address] = error
+        if intent:
+            self._journal.settle(intent, self._clock(), status, detail)
+        return str(status), detail
+
+    def _routes(self, each: Announcement) -> Iterator[_Route]:
+        settings, now = self._settings, self._clock()
+        for hook in settings.webhooks:
+            if not hook.rules or {each.rule, each.kind} & set(hook.rules):
+                body = as_slack(each) if hook.format == "slack" else as_plain(each, now)
+                post = partial(self._post, hook.url, hook.token, body)
+                yield _Route("webhook", _host(hook.url), hook.url, post)
+        for url in settings.alertmanager:
+            alerts = as_alerts(each, now + settings.alertmanager_hours * SECONDS_PER_HOUR)
+            path = url.rstrip("/").removesuffix("/api/v2/alerts") + "/api/v2/alerts"
+            post = partial(self._post, path, settings.alertmanager_token, alerts)
+            yield _Route("alertmanager", _host(url), url, post, repeats=True)
+        if settings.kubernetes_events and any(run.system == "kubernetes" for run in each.runs):
+            yield _Route("event", "kubernetes", "kubernetes", partial(self._post_events, each))
+
+    def _post(self, url: str, token: str | None, body: object) -> None:
+        import httpx
+
+        headers = {"Content-Type": "application/json", "User-Agent": f"gputally/{__version__}"}
+        headers |= {"Authorization": f"Bearer {token}"} if token else {}
+        try:
+            response = httpx.post(
+                url,
+                content=msgspec.json.encode(body),
+                headers=headers,
+                verify=ssl.create_default_context(cafile=self._settings.ca_file),
+                timeout=self._site.settings.timeout or TIMEOUT_SECONDS,
+            )
+        except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError) as error:
+            # Only these texts are sure to quote neither the URL nor a header.
+            plain = isinstance(error, httpx.ConnectError | httpx.TimeoutException | OSError)
+            cause = (plain and str(error)) or type(error).__name__
+            raise _UnreachableError(
+                f"Cannot reach {_host(url)}: {cause}. Check its URL, token and ca-file."
+            ) from None
+        if not response.is_success:
+            raise SourceError(
+                f"{_host(url)} answered {response.status_code} {response.reason_phrase}."
+            )
+
+    def _post_events(self, each: Announcement) -> None:
+        from gputally.sources.kubernetes.events import post_event
+
+        runs = [run for run in each.runs if run.system == "kubernetes"]
+        for run in list({(run.cluster, run.workload): run for run in runs}.values())[:MAX_EVENTS]:
+            site = Site(self._site.config, live=True) if self._site.stored else self._site
+            scheduler = next((one for one in site.schedulers if one.system == run.system), None)
+            if scheduler is None:
+                raise SourceError("Events need the cluster itself. Give --kubeconfig.")
+            with cast("Kubernetes", scheduler).api(run.cluster) as api:
+                post_event(api, run, each.reason, f"{each.title}: {each.summary} {each.change}")
+
+
+def _host(url: str) -> str:
+    return urlsplit(url).netloc.rpartition("@")[2]

@@ -1,0 +1,202 @@
+"""One pass of cancel-zero-gpu-jobs: it finishes the last pass, stops what is due, and warns."""
+
+import hashlib
+import time
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+from msgspec import Struct
+
+from gputally.actions.addresses import check_mail_settings
+from gputally.actions.post import TWICE, Mode
+from gputally.actions.stop_notices import Teller
+from gputally.actions.stops import Stops
+from gputally.model.actions import MEANS_OF, Action, Means, Status, Subject
+from gputally.model.errors import SourceError, UsageError
+from gputally.model.report import Report
+from gputally.model.units import SECONDS_PER_DAY
+from gputally.render.mail import Letter
+from gputally.render.text import printable
+from gputally.reports.alerts import Outcome
+from gputally.reports.audit import journal_of
+from gputally.reports.entries import Policy
+from gputally.reports.idle_jobs import MEMORY_SECONDS, Survey, rule_of, warnings_in
+from gputally.reports.idle_jobs_report import IdleJob, line_of, with_idle_jobs
+from gputally.reports.site import Site
+from gputally.rules.stopping import SILENCED, Decision, Step, Warned
+
+TELL_FOR_SECONDS = 3 * SECONDS_PER_DAY  # A stop's notice is tried again for this long.
+ATTEMPTS_PER_STOP = 4  # A job that cannot be stopped must not use up the cap of every pass.
+
+clock = time.time
+
+
+class Enforced(Struct):
+    jobs: list[IdleJob] = []
+    outcomes: list[Outcome] = []  # Of other things than the jobs' own steps.
+    letters: list[tuple[str, Letter]] = []  # With the owner.
+
+    def added_to(self, report: Report, *, alone: bool) -> Report:
+        return with_idle_jobs(report, self.jobs, alone=alone)
+
+    def text(self) -> str:
+        letters = [letter.shown(owner) for owner, letter in self.letters]
+        return "\n".join([*letters, *(f"INFO: {printable(line_of(job))}" for job in self.jobs)])
+
+
+def check_enforcement(site: Site, policies: Sequence[Policy], mode: Mode) -> None:
+    if not (policies and mode.sends):
+        return
+    if site.offline:
+        raise UsageError("Jobs are warned and stopped only on live readings. Leave out --from.")
+    if not site.settings.prometheus:
+        raise UsageError(
+            f"{policies[0].name} needs raw samples over time. Set `prometheus` in the config."
+        )
+    check_mail_settings(site.config, policies)
+
+
+def enforce(
+    site: Site, policies: Sequence[Policy], mode: Mode, pools: Sequence[str] = ()
+) -> Enforced:
+    """Nothing is stopped without both `stops` and `to_users`. --until has no say: it is now."""
+    check_enforcement(site, policies, mode)
+    if site.stored and mode.sends:
+        live = Site(site.config, live=True)
+        live.remarks = site.remarks
+        site = live
+    result = Enforced()
+    for policy in policies:
+        try:
+            _Pass(site, policy, mode, pools, result).run()
+        except SourceError as error:
+            site.remarks.problem(policy.name, str(error))
+    return result
+
+
+class _Pass:
+    def __init__(
+        self, site: Site, policy: Policy, mode: Mode, pools: Sequence[str], result: Enforced
+    ) -> None:
+        self._site, self._policy, self._mode = site, policy, mode
+        self._pools, self._result = pools, result
+        self._rule = rule = rule_of(policy)
+        self._journal = journal_of(site)
+        # Entries of one name in two configs may share the log, each for its own cluster.
+        scope = repr([policy.name, *map(sorted, (rule.cluster, rule.partitions))])
+        self._topic = hashlib.sha256(scope.encode()).hexdigest()[:20]
+        self._entry = {"rule": policy.name, "kind": policy.kind, "topic": self._topic}
+
+    def run(self) -> None:
+        writes = self._mode.to_users
+        # A second copy leaves at once. Were it to wait its turn, the cap would count twice.
+        with self._journal.turn(self._topic, wait=False) if writes else nullcontext(True) as mine:
+            if mine:
+                self._run()
+            else:
+                self._site.remarks.note(f"{self._policy.name} is left to a pass that still runs.")
+
+    def _run(self) -> None:
+        survey = Survey(self._site, self._policy, clock(), self._pools)
+        teller = Teller(survey.site, self._policy, self._mode, self._entry, clock)
+        stops = Stops(survey.site, self._journal, clock)
+        past = self._journal.read(survey.now - MEMORY_SECONDS)
+        if self._mode.to_users:
+            past = self._finish(past, stops)
+        warnings = warnings_in(past, self._policy)
+        decisions = survey.decide(warnings)
+        subjects = {each.job: survey.subject_of(each) for each in decisions}
+        rows = {
+            each.job: IdleJob(self._policy.name, each, subjects[each.job]) for each in decisions
+        }
+        self._result.jobs += rows.values()
+        self._remark_on(decisions)
+        due = [row for row in rows.values() if row.decision.step in (Step.STOP, Step.DEFER)]
+        past += self._stop_all(due, warnings, stops)
+        self._forgive([row for row in rows.values() if row.decision.step is Step.FORGIVE])
+        told = teller.tell(self._untold(past), list(rows.values()))
+        self._result.outcomes += told.outcomes
+        self._result.letters += told.letters
+
+    def _finish(self, past: list[Action], stops: Stops) -> list[Action]:
+        """Gives an outcome to what an earlier pass left as intended."""
+        left = [a for a in past if a.topic == self._topic and a.status is Status.INTENDED]
+        settled = stops.settle_unfinished(each for each in left if _is_stop(each))
+        for intent in (each for each in left if not _is_stop(each)):
+            self._site.remarks.problem("mail", TWICE.format(intent.owner))
+            settled.append(self._journal.settle(intent, clock(), Status.UNKNOWN))
+        return list({each.number: each for each in (*past, *settled)}.values())
+
+    def _remark_on(self, decisions: list[Decision]) -> None:
+        for reason in {each.reason for each in decisions if SILENCED in (each.reason or "")}:
+            self._site.remarks.problem(
+                self._policy.name,
+                f"No job is warned or stopped: {reason}. Run `gputally doctor`; if the jobs are "
+                "truly idle, raise fleet_guard_jobs.",
+            )
+
+    def _stop_all(
+        self, due: list[IdleJob], warnings: dict[str, list[Warned]], stops: Stops
+    ) -> list[Action]:
+        actions: list[Action] = []
+        cap = self._rule.max_stops_per_pass
+        for place, row in enumerate(due):
+            row.action = str(MEANS_OF[row.decision.job.first.kind])
+            if not (self._mode.stops and self._mode.to_users):
+                row.status = "dry-run" if row.decision.step is Step.STOP else "suppressed"
+            elif (
+                sum(each.status is not Status.FAILED for each in actions) >= cap
+                or place >= ATTEMPTS_PER_STOP * cap
+            ):
+                row.status, row.detail = "suppressed", f"max_stops_per_pass ({cap}) is reached"
+            else:
+                actions += self._stop(row, warnings, stops)
+        return actions
+
+    def _stop(self, row: IdleJob, warnings: dict[str, list[Warned]], stops: Stops) -> list[Action]:
+        job = row.decision.job
+        entry = self._entry | {"owner": job.first.owner}
+        try:
+            plan = stops.plan(job.runs)
+            # Mail and other stops take time, so the job and its telemetry are read once more.
+            survey = Survey(self._site, self._policy, clock(), self._pools)
+            again = next(iter(survey.decide(warnings, only=job)), None)
+        except SourceError as error:
+            row.status, row.detail = "failed", str(error)
+            self._site.remarks.problem("enforcement", f"{job.id} was not stopped. {error}")
+            return []
+        if again is None or again.step is not Step.STOP:
+            row.status = "suppressed"
+            row.detail = (again and again.reason) or "it has ended or resumed in the last moments"
+            return []
+        subject = survey.subject_of(again)
+        subject.evidence["warned_at"] = [each.at for each in warnings[job.key]]
+        action = stops.carry_out(plan, subject, entry)
+        row.status = "done" if action.status is Status.DONE else "failed"
+        row.detail = action.detail or (plan.undo and f"to undo: {plan.undo}")
+        if action.status is not Status.DONE:
+            self._site.remarks.problem("enforcement", f"Stopping {job.id}: {action.detail}")
+        return [action]
+
+    def _forgive(self, rows: list[IdleJob]) -> None:
+        for row in rows if self._mode.to_users else ():
+            about = {"owner": row.decision.job.first.owner, "subjects": (row.subject,)}
+            self._journal.add(
+                clock(), Status.DONE, action=str(Step.FORGIVE), **self._entry, **about
+            )
+
+    def _untold(self, past: list[Action]) -> list[tuple[str, Subject]]:
+        """Stops whose owners have not had the notice, be they of this pass or an earlier one."""
+        own = [a for a in past if a.topic == self._topic and a.status is Status.DONE]
+        told = {one.key for each in own if each.action == Teller.NOTICE for one in each.subjects}
+        return [
+            (each.owner or "", subject)
+            for each in own
+            if _is_stop(each) and self._mode.to_users and clock() - each.at < TELL_FOR_SECONDS
+            for subject in each.subjects
+            if subject.key not in told
+        ]
+
+
+def _is_stop(action: Action) -> bool:
+    return action.action in tuple(Means) and bool(action.subjects)

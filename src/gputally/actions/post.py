@@ -1,0 +1,76 @@
+"""Sends letters, and writes each in the audit log before and after."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from gputally.model.actions import Action, Status
+from gputally.model.errors import SourceError
+from gputally.render.mail import Letter, as_message
+from gputally.reports.audit import journal_of
+from gputally.reports.site import Site
+
+TWICE = "An earlier run stopped as it mailed {}, who may get the mail twice."
+
+
+class Mode(Struct, frozen=True, kw_only=True):
+    to_users: bool = False  # Only this writes to the logs.
+    to_admins: bool = False
+    compose: bool = False  # Write the letters even if none is sent.
+    stops: bool = False  # Idle jobs may be stopped, provided that their owners are mailed.
+    digest: bool = False
+
+    @property
+    def sends(self) -> bool:
+        return self.to_users or self.to_admins
+
+
+class Post:
+    def __init__(self, site: Site, clock: Callable[[], float]) -> None:
+        self._site = site
+        self._clock = clock
+        self._journal = journal_of(site)
+        self._unreachable: SourceError | None = None
+
+    def send_logged(
+        self,
+        letter: Letter,
+        address: str,
+        entries: Sequence[dict[str, Any]],
+        accepted: Callable[[], None] = lambda: None,
+    ) -> list[Action]:
+        """`entries` are Action's fields, for each rule that the letter speaks for."""
+        journal = self._journal
+        if self._unreachable:
+            raise self._unreachable
+        intents = [journal.add(self._clock(), Status.INTENDED, to=address, **e) for e in entries]
+        try:
+            self.send(letter, address)
+        except SourceError as error:
+            for intent in intents:
+                journal.settle(intent, self._clock(), Status.FAILED, str(error))
+            raise
+        with self._site.remarks.tolerating("mail"):
+            accepted()
+        return [journal.settle(intent, self._clock(), Status.DONE) for intent in intents]
+
+    def copy(self, letter: Letter, addresses: Iterable[str]) -> None:
+        for address in dict.fromkeys(addresses):
+            with self._site.remarks.tolerating("mail"):
+                self.send(letter, address)
+
+    def send(self, letter: Letter, address: str) -> None:
+        from gputally.actions.smtp import UnreachableError, deliver
+
+        settings = self._site.settings
+        if self._unreachable:
+            raise self._unreachable
+        message = as_message(
+            letter, sender=settings.sender or "", to=address, reply_to=settings.reply_to
+        )
+        try:
+            deliver(settings, message)
+        except UnreachableError as error:
+            self._unreachable = error
+            raise

@@ -1,0 +1,32 @@
+"""Mails the tables of a run to the operators."""
+
+import time
+
+from gputally.actions.addresses import check_addresses
+from gputally.actions.post import Post
+from gputally.model.errors import UsageError
+from gputally.render.mail import fill
+from gputally.reports.site import Site
+
+SUBJECT = "Cluster Utilization Report"
+
+
+def check_report_settings(site: Site) -> None:
+    settings = site.settings
+    if site.simulated or site.anonymized:
+        raise UsageError("This input is simulated or anonymized, so nobody can be mailed.")
+    if not (settings.sender and settings.report_emails):
+        raise UsageError("--report needs sender and report-emails in the config. Add them.")
+    check_addresses("sender", [settings.sender])
+    check_addresses("reply-to", [settings.reply_to])
+    check_addresses("report-emails", settings.report_emails)
+
+
+def mail_report(site: Site, text: str) -> None:
+    """Whatever the day. A refused copy is a problem, and the others still go."""
+    check_report_settings(site)
+    post, letter = Post(site, time.time), fill(SUBJECT, "<REPORT>\n", {"REPORT": text})
+    entry = {"rule": "report", "kind": "report", "action": "report"}
+    for address in dict.fromkeys(site.settings.report_emails):
+        with site.remarks.tolerating("mail"):
+            post.send_logged(letter, address, [entry])

@@ -1,0 +1,173 @@
+"""What a warning and the notice of a stop say. They are written from the audit log's facts."""
+
+import shlex
+from collections.abc import Callable, Sequence
+from importlib.resources import files
+from typing import Any
+
+from msgspec.structs import replace
+
+from gputally.actions.notice import read_template
+from gputally.actions.violation_log import partitions_key
+from gputally.model.actions import MEANS_OF, Means, Subject
+from gputally.model.units import SECONDS_PER_MINUTE, counted, whole_if_exact
+from gputally.model.window import local_time
+from gputally.render.mail import Letter, centred_table, fill
+from gputally.reports.entries import Policy
+from gputally.reports.idle_jobs import rule_of
+from gputally.reports.site import Site
+from gputally.rules.stopping import Step
+
+_INDENT = "    "
+DONE_WORDS = {
+    Means.CANCEL: "cancelled",
+    Means.SUSPEND: "suspended",
+    Means.STOP_NOTEBOOK: "stopped",
+    Means.SCALE_TO_ZERO: "scaled to zero",
+    Means.EVICT: "evicted",
+}
+# By step, and by whether the window slides. The columns are Job Defense Shield's.
+_WARNING = "JobID Cluster Partition GPUs-Allocated GPUs-Unused GPU-Util Hours"
+_SLIDING = "JobID Cluster Partition State GPUs GPUs-Unused GPU-Util Hours"
+_STOPPED = "JobID Cluster Partition State GPUs-Allocated GPU-Util Hours"
+_FORMS = {
+    (Step.WARN, False): ("email_file_first_warning", _WARNING),
+    (Step.REMIND, False): ("email_file_second_warning", _WARNING),
+    (Step.STOP, False): ("email_file_cancel", _STOPPED),
+    (Step.WARN, True): ("email_file_sliding_warning", _SLIDING),
+    (Step.STOP, True): ("email_file_sliding_cancel", _SLIDING),
+    # A site's own text would say that the job was cancelled.
+    (Step.SPARE, False): (None, _STOPPED),
+    (Step.SPARE, True): (None, _SLIDING),
+}
+_LOGGED = "JobID Partition GPUs-Allocated GPUs-Unused Hours"
+_CELLS: dict[str, Callable[[dict[str, Any]], object]] = {
+    "JobID": lambda job: job["id"],
+    "Cluster": lambda job: job["cluster"] or "--",
+    "Partition": lambda job: job["pool"] or "--",
+    "State": lambda job: job.get("done", "running").upper(),
+    "GPUs": lambda job: f"{job['gpus']:.4g}",
+    "GPUs-Allocated": lambda job: f"{job['gpus']:.4g}",
+    "GPUs-Unused": lambda job: f"{job['idle_gpus']:.4g}",
+    "GPU-Util": lambda job: f"{job['util_pct']:.3g}%",
+    "Hours": lambda job: round(job["hours"], 1),
+}
+
+
+class Writer:
+    def __init__(self, site: Site, policy: Policy) -> None:
+        """Reads every template now: no job is warned or stopped if one is missing."""
+        self._site = site
+        self._rule = rule = rule_of(policy)
+        self._templates = {}
+        windows = {each.sliding for each in rule.schedules()}
+        for (step, sliding), (key, _) in _FORMS.items():
+            name = getattr(rule, key) if key and sliding in windows else None
+            if name or step in (Step.WARN, Step.REMIND):
+                named = replace(policy, rule=replace(rule, email_file=name or rule.email_file))
+                self._templates[step, sliding] = read_template(site.config, named)
+            else:
+                own = files("gputally.rules.policies") / "cancel_zero_gpu_jobs_stopped.txt"
+                self._templates[step, sliding] = own.read_text()
+
+    def letter(self, step: Step, subjects: Sequence[Subject], greeting: str) -> Letter:
+        """The subjects are one owner's, in one window."""
+        rule, jobs = self._rule, list(map(_facts, subjects))
+        first, sliding = jobs[0], jobs[0]["sliding"]
+        headings = _FORMS[step, sliding][1].split()
+        rows = [[str(_CELLS[heading](job)) for heading in headings] for job in jobs]
+        numeric = [heading.startswith(("GPUs", "Hours")) for heading in headings]
+        listed = "all partitions" if "*" in rule.partitions else ",".join(rule.partitions)
+        aim = ["--cluster", first["cluster"]] if first["cluster"] else []
+        values = {
+            "GREETING": greeting,
+            "CLUSTER": _distinct(jobs, "cluster") or "the cluster",
+            "PARTITIONS": (not sliding and listed) or _distinct(jobs, "pool"),
+            "NUM-JOBS": str(len(jobs)),
+            "TABLE": "\n".join(_INDENT + line for line in centred_table(headings, rows, numeric)),
+            "COST": self._cost(jobs),
+            "CONSEQUENCE": "\n".join(_consequence(step, job) for job in jobs),
+            "JOBSTATS": _command("jobstats", first["id"]),
+            "JOB-COMMAND": _command("gputally", "job", first["id"], *aim),
+            "SCANCEL": _ending(first, named=False),
+            "STOP-COMMAND": _ending(first, named=True),
+            **{
+                name: str(whole_if_exact(round(n, 6))) for name, n in self._numbers(sliding).items()
+            },
+        }
+        return fill(rule.email_subject or rule.SUBJECT, self._templates[step, sliding], values)
+
+    def summary(self, step: Step, subject: Subject) -> str:
+        job = _facts(subject)
+        seen = (
+            f"{job['idle_gpus']:.4g} of the {counted(job['gpus'], 'GPU')} of {job['id']} sat idle."
+        )
+        # What lies ahead depends on the owner's mail, of which other channels know nothing.
+        outcome = [_consequence(step, job)] if step is Step.STOP else []
+        return " ".join(" ".join([seen, self._cost([job]), *outcome]).split())
+
+    def log_row(self, owner: str, subject: Subject) -> dict[str, str]:
+        return {
+            "User": owner,
+            "Cluster": subject.cluster or "",
+            "Alert-Partitions": partitions_key(self._rule.partitions),
+            **{name: str(_CELLS[name](_facts(subject))) for name in _LOGGED.split()},
+        }
+
+    def _cost(self, jobs: list[dict[str, Any]]) -> str:
+        hours = counted(round(sum(job["idle_gpu_hours"] for job in jobs), 2), "GPU-hour")
+        costs = [job["cost"] for job in jobs]
+        money = "" if None in costs else f", worth {sum(costs):,.2f} {self._site.settings.currency}"
+        return f"That is {hours} unused{money}."
+
+    def _numbers(self, sliding: bool) -> dict[str, float]:
+        rule = self._rule
+        schedules = rule.schedules()
+        # A stop that is told late may be of a window that the config no longer has.
+        schedule = next((each for each in schedules if each.sliding == sliding), schedules[0])
+        warn, stop = (
+            s / SECONDS_PER_MINUTE for s in (schedule.warn_seconds, schedule.stop_seconds)
+        )
+        return {
+            "UTIL-THRES": rule.util_thres,
+            "SAMPLING": rule.sampling_period_minutes,
+            "CANCEL-MIN": stop,
+            "CANCEL-HRS": round(stop / 60),
+            **dict.fromkeys(("MINUTES-1ST", "WARNING-MIN"), warn),
+            **dict.fromkeys(("HOURS-1ST", "WARNING-HRS"), round(warn / 60)),
+            "MINUTES-2ND": rule.second_warning_minutes or warn,
+        }
+
+
+def _facts(subject: Subject) -> dict[str, Any]:
+    return subject.evidence | {"id": subject.id, "cluster": subject.cluster, "group": subject.group}
+
+
+def _distinct(jobs: list[dict[str, Any]], name: str) -> str:
+    return ",".join(sorted({job[name] for job in jobs if job[name]}))
+
+
+def _consequence(step: Step, job: dict[str, Any]) -> str:
+    means = MEANS_OF.get(job["kind"])
+    if step is Step.STOP:
+        undo = job["plan"]["undo"]
+        again = f" To start it again:\n\n{_INDENT}$ {undo}\n" if undo else ""
+        return f"{job['id']} has been {job['done']}.{again}"
+    if step is Step.SPARE and means:
+        return f"{job['id']} would be {DONE_WORDS[means]} now, but is left running."
+    if job["stop_at"] is None or means is None:
+        return f"{job['id']} will be left running."
+    when = f"{local_time(job['stop_at']):%Y-%m-%d %H:%M %Z}"
+    return f"Unless it uses its GPUs by {when}, {job['id']} will be {DONE_WORDS[means]}."
+
+
+def _ending(job: dict[str, Any], *, named: bool) -> str:
+    if job["system"] == "kubernetes":
+        return _command("kubectl", "-n", job["group"], "delete", job["kind"].lower(), job["name"])
+    return _command(
+        "scancel", *(["-M", job["cluster"]] if named and job["cluster"] else []), job["id"]
+    )
+
+
+def _command(*words: str) -> str:
+    return f"{_INDENT}$ {shlex.join(words)}"

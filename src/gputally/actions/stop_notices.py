@@ -1,0 +1,153 @@
+"""Tells owners of idle jobs: warnings before a stop, and a notice after it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from gputally.actions.addresses import NO_ADDRESS, Directory
+from gputally.actions.channels import Channels
+from gputally.actions.post import Mode, Post
+from gputally.actions.stop_letters import Writer
+from gputally.actions.violation_log import ViolationLog
+from gputally.model.actions import Subject
+from gputally.model.announcement import Announcement
+from gputally.model.errors import SourceError
+from gputally.model.runs import Run
+from gputally.render.mail import Letter
+from gputally.reports.alerts import Outcome
+from gputally.reports.entries import Policy
+from gputally.reports.idle_jobs import MEMORY_SECONDS, rule_of
+from gputally.reports.idle_jobs_report import IdleJob
+from gputally.reports.site import Site
+from gputally.rules.stopping import Step
+
+_MAILED = (Step.WARN, Step.REMIND, Step.SPARE)
+
+
+class Told(Struct):
+    outcomes: list[Outcome] = []
+    letters: list[tuple[str, Letter]] = []
+
+
+class _Batch(Struct, frozen=True):
+    """What one letter may cover. On Kubernetes the address can depend on the namespace."""
+
+    step: Step
+    sliding: bool
+    owner: str
+    system: str
+    namespace: str | None
+
+    @classmethod
+    def of(cls, step: Step, owner: str, subject: Subject) -> "_Batch":
+        system = subject.evidence["system"]
+        namespace = subject.group if system == "kubernetes" else None
+        return cls(step, subject.evidence["sliding"], owner, system, namespace)
+
+
+class Teller:
+    NOTICE = "stop-notice"
+
+    def __init__(
+        self,
+        site: Site,
+        policy: Policy,
+        mode: Mode,
+        entry: dict[str, Any],
+        clock: Callable[[], float],
+    ) -> None:
+        self._site, self._policy, self._mode = site, policy, mode
+        self._entry, self._clock = entry, clock
+        self._writer = Writer(site, policy)
+        self._directory = Directory(site)
+        self._post = Post(site, clock)
+        self._told = Told()
+
+    def tell(self, stopped: Sequence[tuple[str, Subject]], rows: Sequence[IdleJob]) -> Told:
+        """Sets the status of each row for which a mail is due."""
+        notices: defaultdict[_Batch, list[Subject]] = defaultdict(list)
+        for owner, subject in stopped:
+            notices[_Batch.of(Step.STOP, owner, subject)].append(subject)
+        for batch, subjects in notices.items():
+            outcome = self._mail(batch, subjects)
+            self._told.outcomes.append(
+                Outcome(self._policy.name, batch.owner, self.NOTICE, *outcome)
+            )
+        warnings: defaultdict[_Batch, list[IdleJob]] = defaultdict(list)
+        for row in (each for each in rows if each.decision.step in _MAILED):
+            warnings[_Batch.of(row.decision.step, row.owner, row.subject)].append(row)
+        for batch, own in warnings.items():
+            status, detail = self._mail(batch, [row.subject for row in own])
+            for row in own:
+                row.action, row.status, row.detail = str(batch.step), status, detail or row.detail
+        runs = {row.subject.key: row.decision.job.runs for row in rows}
+        news = [(Step.STOP, *each) for each in stopped]
+        news += [(Step.WARN, row.owner, row.subject) for row in rows if row.is_idle_and_running]
+        announcements = [self._announcement(*each, runs.get(each[2].key, ())) for each in news]
+        channels = Channels(self._site, self._clock)
+        self._told.outcomes += channels.announce(announcements, send=self._mode.to_users)
+        return self._told
+
+    def _mail(self, batch: _Batch, subjects: list[Subject]) -> tuple[str, str | None]:
+        mode, rule = self._mode, rule_of(self._policy)
+        if not (mode.sends or mode.compose):
+            return "dry-run", None
+        letter = self._writer.letter(batch.step, subjects, self._directory.greeting(batch.owner))
+        status, detail = (
+            self._to_owner(batch, subjects, letter) if mode.to_users else ("dry-run", None)
+        )
+        if status in ("done", "dry-run"):
+            self._told.letters.append((batch.owner, letter))
+            if mode.to_admins and (rule.warnings_to_admin or batch.step in (Step.STOP, Step.SPARE)):
+                self._post.copy(letter, rule.admin_emails)
+        return status, detail
+
+    def _to_owner(
+        self, batch: _Batch, subjects: list[Subject], letter: Letter
+    ) -> tuple[str, str | None]:
+        stopped = batch.step is Step.STOP
+        entry = self._entry | {"owner": batch.owner, "subjects": tuple(subjects)}
+        entry["action"] = self.NOTICE if stopped else str(batch.step)
+
+        def accepted() -> None:
+            if stopped:
+                self._log(batch.owner, subjects)
+
+        try:
+            address = self._directory.address_of(batch.owner, batch.system, batch.namespace)
+            if address is None:
+                return "suppressed", NO_ADDRESS
+            self._post.send_logged(letter, address, [entry], accepted)
+        except SourceError as error:
+            self._site.remarks.problem("mail", f"{error} The next pass tries again.")
+            return "failed", str(error)
+        return "done", None
+
+    def _log(self, owner: str, subjects: list[Subject]) -> None:
+        log = ViolationLog(self._site.settings, self._policy.kind)
+        try:
+            with log.locked():
+                log.append(owner, [self._writer.log_row(owner, s) for s in subjects], self._clock())
+        except OSError as error:
+            raise SourceError(f"Cannot write in {log.folder}: {error.strerror}.") from None
+
+    def _announcement(
+        self, step: Step, owner: str, subject: Subject, runs: tuple[Run, ...]
+    ) -> Announcement:
+        return Announcement(
+            rule=self._policy.name,
+            kind=self._policy.kind,
+            stage="stopped" if step is Step.STOP else "idle",
+            title=self._policy.title,
+            owner=owner,
+            summary=self._writer.summary(step, subject),
+            change=self._policy.rule.CHANGE,
+            text=self._writer.letter(step, [subject], "").text.strip(),
+            gpu_hours=subject.evidence["idle_gpu_hours"],
+            subjects=(subject,),
+            runs=runs,
+            topic=f"{step} {subject.key}",
+            gap_seconds=MEMORY_SECONDS,
+        )

@@ -1,0 +1,103 @@
+"""Stops one job: written down as intended, done, confirmed, and marked with its outcome."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, cast
+
+import msgspec
+from msgspec.structs import replace
+
+from gputally.actions.stop_letters import DONE_WORDS
+from gputally.model.actions import Action, DeclinedError, Plan, Status, Subject
+from gputally.model.errors import SourceError
+from gputally.model.runs import Run
+from gputally.reports.site import Site
+from gputally.sources.journal import Journal
+
+if TYPE_CHECKING:
+    from gputally.sources.kubernetes.scheduler import Kubernetes
+
+CONFIRM_SECONDS = 20
+UNCONFIRMED = "The next pass looks whether it has stopped."
+
+
+class Stopper(Protocol):
+    def plan(self, runs: Sequence[Run]) -> Plan:
+        """It only reads."""
+
+    def stop(self, plan: Plan) -> None: ...
+
+    def took_effect(self, plan: Plan) -> bool: ...
+
+
+class Stops:
+    def __init__(self, site: Site, journal: Journal, clock: Callable[[], float]) -> None:
+        self._site = site
+        self._journal = journal
+        self._clock = clock
+
+    def plan(self, runs: Sequence[Run]) -> Plan:
+        return self._stopper(runs[0].system).plan(runs)
+
+    def carry_out(self, plan: Plan, subject: Subject, entry: dict[str, Any]) -> Action:
+        """What comes back is still INTENDED if nobody can say yet whether the job has stopped."""
+        facts = {"plan": msgspec.to_builtins(plan), "done": DONE_WORDS[plan.means]}
+        intent = self._journal.add(
+            self._clock(),
+            Status.INTENDED,
+            action=str(plan.means),
+            subjects=(replace(subject, evidence=subject.evidence | facts),),
+            undo=plan.undo,
+            **entry,
+        )
+        stopper = self._stopper(plan.system)
+        try:
+            stopper.stop(plan)
+            confirmed = self._confirm(stopper, plan)
+        except DeclinedError as error:
+            return self._journal.settle(intent, self._clock(), Status.FAILED, str(error))
+        except SourceError as error:
+            return replace(intent, detail=f"{error} {UNCONFIRMED}")
+        if not confirmed:
+            return replace(intent, detail=f"It was told to stop, but still runs. {UNCONFIRMED}")
+        return self._journal.settle(intent, self._clock(), Status.DONE)
+
+    def settle_unfinished(self, intents: Iterable[Action]) -> list[Action]:
+        """Nothing is done again here: a job that runs on is judged anew like any other."""
+        settled = []
+        for intent in intents:
+            subject = intent.subjects[0]
+            plan = msgspec.convert(subject.evidence["plan"], Plan)
+            with self._site.remarks.tolerating(plan.system):
+                if self._stopper(plan.system).took_effect(plan):
+                    status, detail = Status.DONE, "A later pass confirmed it."
+                else:
+                    status, detail = Status.FAILED, "A later pass found that it had no effect."
+                message = f"An earlier pass did not finish stopping {subject.id}. {detail}"
+                self._site.remarks.problem("enforcement", message)
+                settled.append(self._journal.settle(intent, self._clock(), status, detail))
+        return settled
+
+    def _confirm(self, stopper: Stopper, plan: Plan) -> bool:
+        deadline = time.monotonic() + (self._site.settings.timeout or CONFIRM_SECONDS)
+        pause = 0.1
+        while not stopper.took_effect(plan):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(pause)
+            pause = min(2, 2 * pause)
+        return True
+
+    def _stopper(self, system: str) -> Stopper:
+        settings = self._site.settings
+        if system == "slurm":
+            from gputally.sources.slurm.cancelling import Canceller
+            from gputally.sources.slurm.commands import Commands
+
+            return Canceller(Commands(settings.slurm_path, settings.timeout))
+        from gputally.sources.kubernetes.stopping import WorkloadStopper
+
+        scheduler = next((each for each in self._site.schedulers if each.system == system), None)
+        if scheduler is None:
+            raise SourceError("No Kubernetes cluster is open. Give --kubeconfig.")
+        return WorkloadStopper(cast("Kubernetes", scheduler).api)
