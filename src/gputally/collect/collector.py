@@ -28,8 +28,8 @@ from gputally.store.runs import Runs
 from gputally.store.store import NO_SCHEDULER, Store
 
 _ACCOUNTING_LAG_SECONDS = 300
-# Looking back for what came late may take a twentieth of the time; a quick look is always had.
-_REVIEW_SHARE = 1 / 20
+# Looking back for what came late may take a hundredth of the time; a quick look is always had.
+_REVIEW_SHARE = 1 / 100
 _QUICK_REVIEW_SECONDS = 1.0
 
 
@@ -242,10 +242,10 @@ class _Pass:
             if found and self._sources.add_summaries:
                 self._sources.add_summaries([run for runs in found.values() for run in runs])
             # One of several clusters can fail alone, and must not pass for having had no runs.
-            doubts = [each for each in self._remarks.problems if each not in before or len(own) > 1]
+            doubts = [each.message for each in self._remarks.problems if each not in before]
             for keeper in own:
                 name = keeper.cluster.name
-                blamed = any(str(name) in each.message for each in doubts)
+                blamed = any(each.startswith(f"Cluster {name}:") for each in doubts)
                 missing = found is None or (name not in found and blamed)
                 yield keeper, None if missing or found is None else found.get(name, [])
 

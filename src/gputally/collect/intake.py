@@ -47,13 +47,13 @@ def take_in(
         moved += _differences(old, run)
         if old and usage.gpus:
             late[row_of(run)] = summary_of(run, usage)
+    # A job has another identity while it waits, since its start is part of the one that it gets.
+    begun = (run for run in changed if run.started_at and not run.summary)
+    waiting = {identity(replace(run, started_at=None)) for run in begun} - set(map(identity, runs))
+    table.delete(table.known(waiting))
     if all_open:
-        gone = [run for run in table.overlapping(Window(OPEN, OPEN)) if identity(run) not in known]
-        started = {run.raw_id for run in runs if run.started_at}
-        table.delete(run for run in gone if not run.started_at and run.raw_id in started)
-        closed = [
-            _closed(run, cluster) for run in gone if run.started_at or run.raw_id not in started
-        ]
+        still_open = table.overlapping(Window(OPEN, OPEN))
+        closed = [_closed(run, cluster) for run in still_open if identity(run) not in known]
         changed += closed
         usages += [Usage(missing="it was gone when the scheduler was next asked")] * len(closed)
     table.save(changed, usages)

@@ -59,7 +59,7 @@ def _hours(seconds: float) -> float:
 
 
 def _money(amount: float | None) -> float | None:
-    return amount and round(amount, 6)
+    return amount and round(amount, 9)
 
 
 def _kwh(joules: float) -> float | None:
@@ -251,7 +251,7 @@ class LedgerTables:
             if None in (energy_kwh, factor)
             else round((energy_kwh or 0) * (factor or 0), 9),
             "blocking_hours": _hours(hurt),
-            "jobs_waiting": round((each.crowd + each.told_crowd) / hurt, 6) if hurt > 1e-3 else 0.0,
+            "jobs_waiting": round((each.crowd + each.told_crowd) / hurt, 9) if hurt > 1e-3 else 0.0,
             "lost_hours": _hours(lost_seconds) if self._account.has_readings else None,
         }
         unknown = not tally.clusters.isdisjoint(self._account.without_nodes)

@@ -62,7 +62,7 @@ class Blocks:
         stored = self._database.rows(
             f"SELECT DISTINCT since, until, grain FROM blocks WHERE {condition}", values
         )
-        units = self._units(slots.to_list(), stored)
+        units = self._units(slots.to_list(), stored, chunk.window)
         starts = pl.Series([window.start for window, _ in units])
         rows = rows.with_columns(unit=starts.search_sorted(rows["start"], side="right") - 1)
         untouched = []
@@ -130,7 +130,7 @@ class Blocks:
         return [shelves[first : first + size] for first in range(0, len(shelves), size)]
 
     def _units(
-        self, slots: list[float], stored: list[tuple[float, float, int]]
+        self, slots: list[float], stored: list[tuple[float, float, int]], read: Window
     ) -> list[tuple[Window, int]]:
         """The windows and grains of the blocks in which those slots belong."""
         packed = [Window(since, until) for since, until, grain in stored if grain != LOOSE]
@@ -142,7 +142,7 @@ class Blocks:
         units: dict[Window, int] = {}
         for hour, inside in hours.items():
             around = [each for each in packed if each.start <= hour.start < each.end]
-            if around or len(inside) * SLOT_SECONDS > hour.seconds / 2:
+            if around or read.overlap_seconds(hour.start, hour.end) > hour.seconds / 2:
                 units[max([hour, *around], key=lambda each: each.seconds)] = FINE
             else:
                 units |= {Window(slot, slot + SLOT_SECONDS): LOOSE for slot in inside}

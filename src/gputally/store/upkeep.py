@@ -9,7 +9,7 @@ from gputally.model.progress import Progress, silent
 from gputally.store.database import Database, StoreError, is_postgres
 from gputally.store.store import Cluster, Store
 
-_TABLES = (
+TABLES = (
     "facts clusters snapshots runs usages digests spells devices blocks line_keys lines "
     "hour_totals day_totals demand losses"
 ).split()
@@ -56,13 +56,13 @@ def _copy(source: Store, location: str, progress: Progress) -> dict[str, int]:
         with (
             source.database.reading(),
             target.writing(),
-            progress("Copying", len(_TABLES)) as advance,
+            progress("Copying", len(TABLES)) as advance,
         ):
             if target.value("SELECT COUNT(*) FROM clusters"):
                 raise UsageError(f"The store {target.place} holds data already. Name an empty one.")
             target.run("DELETE FROM facts")
             rows = {}
-            for table in _TABLES:
+            for table in TABLES:
                 rows[table] = _copy_table(source.database, target, table)
                 advance()
             target.run("UPDATE clusters SET lease_holder = NULL, lease_until = NULL")
