@@ -68,6 +68,7 @@ def nodes_report(site: Site, group: str | None, node_name: str | None) -> Report
     tables = [
         _groups_table(nodes, occupancies, group, total),
         _nodes_table(nodes, occupancies, total),
+        _memory_table(list(occupancies.values())),
     ]
     tables[0].shown, tables[1].shown = not node_name, bool(group or node_name)
     if node_name:
@@ -173,6 +174,15 @@ def _nodes_table(nodes: list[Located], occupancies: dict[Place, Occupancy], tota
         *_amounts(rows),
     ]
     return Table(name="nodes", title="Nodes", columns=columns, rows=rows, total=total)
+
+
+def _memory_table(occupancies: list[Occupancy]) -> Table:
+    """One node of unknown size blanks the total's GPU memory. These are the sums over the rest."""
+    sized = [each for each in occupancies if each.mem_total_gib is not None]
+    rows = [{"nodes": len(sized), **asdict(together(sized))}] if sized else []
+    columns = [Column("nodes", Kind.COUNT), *_AMOUNTS]
+    title = "Nodes whose GPU memory is known"
+    return Table(name="memory", title=title, columns=columns, rows=rows, shown=False)
 
 
 def _cluster(nodes: list[Located]) -> Column:
