@@ -30,6 +30,17 @@ class Card(Struct, frozen=True, cache_hash=True):
     full_load_watts: float
     profiles: tuple[Profile, ...] = ()  # Smallest first; the last is the whole card.
 
+    @property
+    def platform(self) -> str:
+        """A program that was built for one does not run on another."""
+        if self.family.startswith("mi"):
+            return "ROCm"
+        return "CUDA on Arm" if self.family.startswith(("gh", "gb")) else "CUDA"
+
+    @property
+    def has_bf16(self) -> bool:
+        return self.family not in ("p100", "v100", "t4", "quadrortx6000")
+
 
 class Hardware(Struct, frozen=True, cache_hash=True):
     """A whole card, or a MIG instance of one."""

@@ -1,6 +1,7 @@
 """What would a rule have done? It sends and writes nothing."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import accumulate, product
 
@@ -63,7 +64,7 @@ def backtest_report(
         replay_mails(site, whole, trials, passes[0], is_workday)
     _note(site, trials, passes, stops=stops)
     rows = [_result(trial, each, window) for trial, each in zip(trials, passes, strict=True)]
-    tables = [_results(rows, stops=stops), *_deed_tables(trials)]
+    tables = [_results(rows, stops=stops), *_deed_tables(trials), _reasons(trials)]
     title = f"Backtest of {rule}"
     return site.report("backtest", title, tables, window=window, headline=_headline(rows, stops))
 
@@ -252,6 +253,19 @@ def _deed_tables(trials: list[Trial]) -> list[Table]:
         ),
         Table(name="actions", title="Actions", columns=columns, rows=rows, shown=False),
     ]
+
+
+def _reasons(trials: list[Trial]) -> Table:
+    return Table(
+        name="reasons",
+        title="Not judged, in some pass",
+        columns=[Column("setting"), Column("jobs", Kind.COUNT), Column("reason", Kind.PROSE)],
+        rows=[
+            {"setting": trial.setting, "jobs": jobs, "reason": reason}
+            for trial in trials
+            for reason, jobs in Counter(trial.unjudged.values()).most_common()
+        ],
+    )
 
 
 def _headline(rows: list[Row], stops: bool) -> str:

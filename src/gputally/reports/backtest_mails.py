@@ -43,7 +43,7 @@ class Trial(Struct):
     setting: str
     deeds: list[Deed] = []
     flagged: dict[object, float] = {}  # GPU-hours, by run or job.
-    unjudged: set[object] = set()
+    unjudged: dict[int, str] = {}  # Why, by run.
     too_coarse: list[float] = []  # The passes that were left out.
 
 
@@ -114,8 +114,8 @@ def replay_mails(
             hours = findings["gpu_hours"].fill_null(0)
             trial.flagged.update(zip(findings["row"].to_list(), hours.to_list(), strict=True))
             ended = history.frame.filter(pl.col("phase") == Phase.ENDED.value)["row"]
-            unjudged = verdict.not_judged["row"]
-            trial.unjudged.update(unjudged.filter(unjudged.is_in(ended.implode())).to_list())
+            unjudged = verdict.not_judged.filter(pl.col("row").is_in(ended.implode()))
+            trial.unjudged.update(unjudged.select("row", "reason").iter_rows())
             for owner in findings["owner"].unique().sort():
                 if is_due(mailed.get(owner), now, days):
                     mailed[owner] = now

@@ -80,6 +80,7 @@ class _Past:
             lambda: runs,
         )
         self.tape = Tape(runs, replace(whole, window=window), surroundings)
+        self.unseen = set(range(len(runs))) - set(self.tape.bins["run"].unique())
         self.holding: set[int] = set()
         self._to_start = sorted(range(len(runs)), key=lambda row: -(runs[row].started_at or 0))
         self._now = 0.0
@@ -108,7 +109,7 @@ class _Replay:
         self._warnings: dict[str, list[Warned]] = {}
         self._warned: dict[str, list[int]] = {}
         self._stopped: set[int] = set()
-        trial.unjudged.update(set(range(len(past.runs))) - set(past.tape.bins["run"].unique()))
+        trial.unjudged.update(dict.fromkeys(past.unseen, "no reading is known to be of its GPUs"))
 
     def step(self, now: float) -> None:
         if now not in self._passes:
@@ -157,7 +158,7 @@ class _Replay:
             return decided(set())
         enough = math.ceil(2 * len(low) * (1 - FLEET_IDLE_SHARE)) + 1
         busy = defaultdict(list)
-        for row in sorted(holding - low - self._trial.unjudged):
+        for row in sorted(holding - low - past.unseen):
             busy[past.runs[row].cluster].append(row)
         sample = of_workloads({row for rows in busy.values() for row in rows[:enough]})
         decisions = decided((low | sample) - suspects)
@@ -167,6 +168,8 @@ class _Replay:
     def _act(self, decision: Decision, now: float) -> None:
         job, step = decision.job, decision.step
         rows = [self._rows[run.key] for run in job.runs]
+        if step is Step.NOT_JUDGED:
+            self._trial.unjudged[rows[0]] = decision.reason or ""
         if step is Step.FORGIVE:
             del self._warnings[job.key], self._warned[job.key]
         if step not in (*_WARNINGS, Step.STOP):
@@ -202,7 +205,7 @@ def _low_spells(rule: CancelZeroGpuJobs, past: _Past) -> tuple[Spells, Spells]:
     """By time: the runs with a GPU that was low just then, and those of them that may be due.
 
     A mean cannot be at or under the threshold if a part of its window holds more work than that
-    allows for the whole. Bins at the ends are left out, so this rules out nothing that could offend.
+    allows for the whole. Bins at the ends are left out, so no job that offends is ruled out.
     """
     starts = pl.Series([run.started_at for run in past.runs], dtype=pl.Float64)
     age = pl.col("until") - pl.lit(starts).gather("run")

@@ -96,6 +96,10 @@ def job_report(site: Site, run_id: str) -> Report:
         ]
     if several:
         tables[0].total = _total(runs, figures)
+    if any(each.util_pct is not None for each in figures):
+        from gputally.reports.advice_text import advice_for_job  # It loads Polars.
+
+        tables.append(advice_for_job(site, runs))
     return site.report("job", f"Job {run_id}", tables, window=window)
 
 

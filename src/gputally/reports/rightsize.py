@@ -194,7 +194,7 @@ def _note_limits(site: Site, survey: Survey, advices: list[Advice], *, one: bool
             "A slowdown marked † is an extrapolation from the measurements, with a wider interval."
         )
     if not one and any(each.caveat for each in choices):
-        note("Some MIG instances level off at what may be a ceiling: see the JSON's `caveat`.")
+        note("Some advice comes with a caveat, which `rightsize ID` and the JSON give.")
     if not one and any(each.saved_gpu_hours < 0 for each in advices):
         note("A slower model takes more GPU-hours, of a cheaper kind; a larger card may cost more.")
     if advices and survey.used_list_prices:

@@ -2,7 +2,7 @@
 
 import math
 
-from gputally.analysis.advice.choice import FULL_CARD, may_reserve_memory
+from gputally.analysis.advice.choice import FULL_CARD, is_worth_it, may_reserve_memory
 from gputally.analysis.advice.predictor import Activity, Slowdown, predict
 from gputally.config.decode import nearest
 from gputally.model.advice import AdviceSettings
@@ -38,23 +38,19 @@ def rightsize_described(site: Site, model: str, activity: Activity, mem_gib: flo
     whole = now.card.profiles[-1:]
     targets = [Hardware(now.card, profile) for profile in now.card.profiles]
     targets += [Hardware(card) for card in CARDS if Hardware(card) != now]
-    rows = []
+    rows, good = [], []
     for target in targets:
         slowdown, ours, theirs = predict(activity, now, target), per_hour(now), per_hour(target)
-        row = {"target": target.name, "fits": fits(target), "mem_gib": target.usable_gib}
+        row: Row = {"target": target.name, "fits": fits(target), "mem_gib": target.usable_gib}
         if slowdown:
             row["card_hours_ratio"] = slowdown.likely * target.compute_share / now.compute_share
         row["cost_ratio"] = (
             slowdown.likely * theirs / ours if slowdown and ours and theirs else None
         )
         rows.append(row | _slowdown_cells(slowdown))
-    good = [
-        row
-        for row in rows
-        if row["fits"]
-        and (row["slowdown"] or math.inf) <= settings.max_slowdown
-        and _dearness(row, now) <= 1 - settings.min_saving_pct / 100
-    ]
+        would_do = row["fits"] and target.card.platform == now.card.platform
+        if slowdown and would_do and slowdown.likely <= settings.max_slowdown:
+            good += rows[-1:] if is_worth_it(_dearness(row, now), slowdown, settings) else []
     best = None if full else min(good, key=lambda row: _dearness(row, now), default=None)
     _note(site, model, now, activity, rows)
     headline = f"Keep the {now.name}: " + (

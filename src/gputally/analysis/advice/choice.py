@@ -32,9 +32,11 @@ FULL_CARD = (
 UNKNOWN_MODEL = "its GPU model is not in the catalogue; name it under advice.cards in the config"
 NOTHING_CHEAPER = "nothing cheaper here has the memory and the speed"
 
+_OLDER_CARD = "That card has no BF16 or TF32: check that the program runs without them."
 _SERVING_KINDS = ("Deployment", "InferenceService", "RayService", "LeaderWorkerSet", "Rollout")
 _FULL = 0.88  # vLLM takes 90% of the memory, and TensorFlow nearly all.
 _THREE_QUARTERS = (0.74, 0.78)  # JAX.
+_EXPONENT = FITTED.tflops_exponent
 _BUSY_PCT = 85
 _WORTH_A_LARGER_CARD = 0.8
 _SPARE_CORES = 2  # Only the mean is known, and data loading comes in bursts.
@@ -127,10 +129,10 @@ class Chooser:
             )
             cost = dearness * count * offer.cards * slowdown.likely / choice.cards
             options.append((cost, slowdown.likely, len(options), offer, slowdown, theirs))
-        best = min(options, default=None)
-        if best and best[0] > 1 - self._settings.min_saving_pct / 100:
-            faster = [each for each in options if each[1] <= _WORTH_A_LARGER_CARD]
-            best = min(faster, default=None) if need.util_pct >= _BUSY_PCT else None
+        cheaper = [each for each in options if is_worth_it(each[0], each[4], self._settings)]
+        busy = need.util_pct >= _BUSY_PCT
+        faster = [each for each in options if busy and each[1] <= _WORTH_A_LARGER_CARD]
+        best = min(cheaper or faster, default=None)
         if best is None:
             return
         *_, offer, slowdown, theirs = best
@@ -138,7 +140,8 @@ class Chooser:
         choice.cards, choice.why_kept = count * offer.cards, None
         choice.pool = offer.pool and offer.pool.name
         choice.limit_seconds = _new_limit(need, slowdown, offer.pool)
-        choice.caveat = _plateau(need, now)
+        older = now.card.has_bf16 and not offer.hardware.card.has_bf16 and not slowdown.is_measured
+        choice.caveat = _OLDER_CARD if older else _plateau(need, now)
         choice.saved_per_hour = None
         if price is not None and theirs is not None:
             after = theirs * choice.cards * slowdown.likely
@@ -159,7 +162,9 @@ class Chooser:
             )
             if not fits or not (whole or one_gpu) or (kind.hardware == now and kind.sharers == 1):
                 continue
-            slowdown = measured_ratio(need, siblings, kind) or predicted(activity, now, kind)
+            slowdown = measured_ratio(need, siblings, kind)
+            if slowdown is None and kind.hardware.card.platform == now.card.platform:
+                slowdown = predicted(activity, now, kind)
             if slowdown is None or slowdown.likely > (1 if full else self._settings.max_slowdown):
                 continue
             seconds = need.longest_seconds * max(1, slowdown.high)
@@ -182,7 +187,10 @@ class Chooser:
         )
 
 
-_EXPONENT = FITTED.tflops_exponent
+def is_worth_it(cost_ratio: float, slowdown: Slowdown, settings: AdviceSettings) -> bool:
+    """It saves enough, and even at the slow end of the interval it costs no more than now."""
+    saves = cost_ratio <= 1 - settings.min_saving_pct / 100
+    return saves and cost_ratio * slowdown.high / slowdown.likely <= 1
 
 
 def predicted(activity: Activity, now: Hardware, offer: Offer) -> Slowdown | None:

@@ -138,10 +138,22 @@ def node_layouts(plan: Plan) -> list[NodeLayout]:
     """The nodes that change. As few as can be are touched, first those partitioned already."""
     if plan.layouts is None:
         return []
-    left = [layout for layout in Counter(plan.layouts).elements() if layout]
+    wanted, holders = Counter(plan.layouts), []
+    for holder in sorted(plan.holders, key=lambda each: (-each.partitioned, each.node.name)):
+        alike = (
+            layout
+            for layout, count in wanted.items()
+            if layout and count >= holder.cards
+            if Counter(capacity_of({layout: holder.cards})) == holder.capacity
+        )
+        if kept := next(alike, None):
+            wanted[kept] -= holder.cards
+        else:
+            holders.append(holder)
+    left = [layout for layout in wanted.elements() if layout]
     changed = []
     usual_name = next((each.whole_model for each in plan.holders if each.whole_model), None)
-    for holder in sorted(plan.holders, key=lambda each: (-each.partitioned, each.node.name)):
+    for holder in holders:
         own, left = left[: holder.cards], left[holder.cards :]
         own += [()] * (holder.cards - len(own))
         if Counter(capacity_of(Counter(own))) != holder.capacity:

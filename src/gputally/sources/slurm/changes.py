@@ -54,16 +54,13 @@ def _gres(change: Change) -> str:
 def layout_text(layouts: Sequence[NodeLayout]) -> str:
     """What slurm.conf and gres.conf must say once the cards are partitioned."""
     # With AutoDetect a type need only be part of the detected name, as a bare profile always is.
-    types = {
-        profile.name: stock.model
-        for layout in layouts
-        for stock in layout.node.stocks
-        if (profile := mig_profile(stock.model))
-    }
+    models = (stock.model or "" for layout in layouts for stock in layout.node.stocks)
+    prefixes = (name.partition(found.name)[0] for name in models if (found := mig_profile(name)))
+    prefix = next(prefixes, "")
     lines = ["# slurm.conf: the Gres of these nodes"]
-    used = set()
+    used: set[str] = set()
     for layout in layouts:
-        counts = Counter(types.get(each.name, each.name) for card in layout.cards for each in card)
+        counts = Counter(prefix + each.name for card in layout.cards for each in card)
         used |= set(counts)
         whole = {layout.whole_model: layout.cards.count(())} if () in layout.cards else {}
         gres = (
