@@ -35,21 +35,12 @@ def rightsize_fleet(site: Site, owners: Sequence[str] = (), groups: Sequence[str
         if (not owners or need.owner in owners) and (not groups or need.group in groups)
     ]
     advices = [advisor.advise(need) for need in needs]
-    changed = sorted(
-        (each for each in advices if each.change),
-        key=lambda each: (-(each.saved_cost or 0), -each.saved_gpu_hours, -each.need.hours),
-    )
+    changed = sorted((each for each in advices if each.change), key=_rank)
     table = _advice_table(changed, survey, one=False)
     if len(changed) > ROWS_SHOWN:
         table.brief = table.rows[:ROWS_SHOWN]
         table.brief_caption = f"--table advice lists all {len(changed):,}."
-    headline = "No workload held a GPU in this window. Widen it with --since."
-    if advices:
-        saving = [
-            each for each in changed if each.saved_gpu_hours > 0 or (each.saved_cost or 0) > 0
-        ]
-        headline = f"{len(changed):,} of {counted(len(advices), 'workload')} could change"
-        headline += f"; {_saving_text(saving, survey)}." if saving else "."
+    headline = _headline(len(advices), changed, survey)
     if changed:
         site.remarks.note("`gputally rightsize ID` explains one, and gives the exact change.")
     _note_limits(site, survey, changed)
@@ -84,12 +75,31 @@ def rightsize_one(site: Site, run_id: str) -> Report:
     return site.report("rightsize", title, tables, window=survey.window, headline="\n".join(said))
 
 
-def _saving_text(advices: list[Advice], survey: Survey) -> str:
-    hours = sum(each.saved_gpu_hours for each in advices)
-    cost = total_of_known(each.saved_cost for each in advices)
-    parts = [f"{hours:,.0f} GPU-hours"] if hours > 0 else []
-    parts += [f"{cost:,.0f} {survey.prices.currency}"] if cost else []
-    return f"that would have saved {' and '.join(parts) or 'little'}"
+def _for_speed(advice: Advice) -> bool:
+    return bool(advice.choice and advice.choice.for_speed)
+
+
+def _rank(advice: Advice) -> tuple[float, ...]:
+    return (
+        _for_speed(advice),
+        -(advice.saved_cost or 0),
+        -advice.saved_gpu_hours,
+        -advice.need.hours,
+    )
+
+
+def _headline(count: int, changed: list[Advice], survey: Survey) -> str:
+    if not count:
+        return "No workload held a GPU in this window. Widen it with --since."
+    saving = [each for each in changed if not _for_speed(each)]
+    hours = sum(each.saved_gpu_hours for each in saving)
+    cost = total_of_known(each.saved_cost for each in saving)
+    parts = [f"{hours:,.0f} GPU-hours"] if hours >= 1 else []
+    parts += [f"{cost:,.0f} {survey.prices.currency}"] if cost and cost >= 1 else []
+    said = f"{len(saving):,} of {counted(count, 'workload')} could do with less"
+    said += f", which would have saved {' and '.join(parts)}." if parts else "."
+    faster = len(changed) - len(saving)
+    return said + (f" {faster:,} would finish sooner on a larger card." if faster else "")
 
 
 def _advice_table(advices: list[Advice], survey: Survey, *, one: bool) -> Table:

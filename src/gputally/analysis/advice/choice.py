@@ -59,6 +59,7 @@ class Choice(Struct, kw_only=True, gc=False):
     saved_per_hour: float | None = 0  # Money, for each hour that a run takes now.
     why_kept: str | None = None  # Why it stays on its kind of GPU.
     caveat: str | None = None
+    for_speed: bool = False  # It is advised to finish sooner, not to save.
 
     @property
     def changes(self) -> bool:
@@ -137,7 +138,7 @@ class Chooser:
             return
         *_, offer, slowdown, theirs = best
         choice.offer, choice.gpus, choice.slowdown = offer, per_node, slowdown
-        choice.cards, choice.why_kept = count * offer.cards, None
+        choice.cards, choice.why_kept, choice.for_speed = count * offer.cards, None, not cheaper
         choice.pool = offer.pool and offer.pool.name
         choice.limit_seconds = _new_limit(need, slowdown, offer.pool)
         older = now.card.has_bf16 and not offer.hardware.card.has_bf16 and not slowdown.is_measured

@@ -135,8 +135,9 @@ def predict(
         # It may work in bursts that fill the card, which no measured job did.
         bursts = 1 + activity.util_pct / 100 * (shortfall - 1)
         low, high = min(low, bursts), max(high, bursts)
-    if one_family:  # A part of a card is no faster than the card.
-        low, high = (max(low, 1), high) if shortfall >= 1 else (low, min(high, 1))
+    # Weaker hardware is no faster, but for what differs between models and their hosts.
+    leeway = 1 if one_family else math.exp(fitted.model_spread)
+    low, high = (max(low, 1 / leeway), high) if shortfall >= 1 else (low, min(high, leeway))
     return Slowdown(likely, low, high, load.basis, beyond)
 
 

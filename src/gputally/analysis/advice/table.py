@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import polars as pl
@@ -32,6 +33,8 @@ _OF_USAGE = {
     **dict.fromkeys(("cpus_used", "host_mem_peak_gib"), _NUMBER),
 }
 SCHEMA = _OF_RUN | _OF_USAGE
+# The store keeps the table under these names. Raise the number when a column changes its meaning.
+STORED_COLUMNS = {f"advice1.{name}": name for name in (*SCHEMA, "wants_gpus")}
 _NOT_MEASURED = (None,) * len(_OF_USAGE)
 
 
@@ -54,6 +57,15 @@ def advice_table(runs: Sequence[Run], usages: Sequence[Usage | None]) -> pl.Data
             for (name, kind), values in zip(SCHEMA.items(), columns, strict=True)
         ]
     )
+
+
+def stored_columns(runs: Sequence[Run], usages: Sequence[Usage]) -> pl.DataFrame:
+    """A row for each run; that of a run without GPUs is empty."""
+    wanted = list(map(wants_gpus, runs))
+    table = advice_table(list(compress(runs, wanted)), list(compress(usages, wanted)))
+    rows = pl.select(pl.when(flags := pl.Series(wanted, dtype=_FLAG)).then(flags.cum_sum() - 1))
+    table = table.select(pl.all().gather(rows.to_series())).with_columns(wants_gpus=flags)
+    return table.rename({name: stored for stored, name in STORED_COLUMNS.items()})
 
 
 def family_of(run: Run) -> str:
