@@ -15,6 +15,7 @@ from gputally.analysis.occupancy import (
     grants_by_place,
     occupancy_of,
     together,
+    with_memory,
 )
 from gputally.analysis.workloads import on_node, part_of
 from gputally.config.decode import nearest
@@ -56,6 +57,7 @@ def nodes_report(site: Site, group: str | None, node_name: str | None) -> Report
         part_of(run, Usage(), window, site.now, averaged=averaged) for run in runs
     )
     uses = _uses(site, every, nodes, window)
+    nodes = with_memory(nodes, uses)
     occupancies = {
         place: occupancy_of(
             node, grants.get(place, ()), uses.get(place, ()), window if averaged else None
@@ -160,7 +162,8 @@ def _groups_table(
 def _nodes_table(nodes: list[Located], occupancies: dict[Place, Occupancy], total: Row) -> Table:
     rows = [
         {"cluster": cluster, "node": node.name, "group": ",".join(node.pools) or None}
-        | {"state": node.state, "spot": node.spot, **_hardware([node])}
+        | {"state": node.state, **_hardware([node])}
+        | ({} if node.spot is None else {"spot": node.spot})
         | asdict(occupancies[cluster, node.name])
         for cluster, node in nodes
     ]
@@ -180,7 +183,7 @@ def _memory_table(occupancies: list[Occupancy]) -> Table:
     """One node of unknown size blanks the total's GPU memory. These are the sums over the rest."""
     sized = [each for each in occupancies if each.mem_total_gib is not None]
     rows = [{"nodes": len(sized), **asdict(together(sized))}] if sized else []
-    columns = [Column("nodes", Kind.COUNT), *_AMOUNTS]
+    columns = [Column("nodes", Kind.COUNT), *_amounts(rows)]
     title = "Nodes whose GPU memory is known"
     return Table(name="memory", title=title, columns=columns, rows=rows, shown=False)
 
