@@ -27,7 +27,7 @@ labs:
 	$(PYTHON) -m venv .venv
 
 .venv/installed: pyproject.toml | .venv/pyvenv.cfg
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/pip install --quiet --editable '.[server,plan]'
 	@touch $@
 
 .venv/installed-dev: pyproject.toml | .venv/pyvenv.cfg

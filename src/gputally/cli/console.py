@@ -27,6 +27,14 @@ def say(message: str) -> None:
     print(f"gputally: {printable_lines(message)}", file=sys.stderr)
 
 
+def wants_colour(stream: TextIO | None = None) -> bool:
+    return (
+        (stream or sys.stdout).isatty()
+        and not os.getenv("NO_COLOR")
+        and os.getenv("TERM") != "dumb"
+    )
+
+
 def rendered(report: Report, settings: Settings, stream: TextIO) -> str:
     if settings.sort:
         report = sorted_by(report, settings.sort)
@@ -53,7 +61,7 @@ def rendered(report: Report, settings: Settings, stream: TextIO) -> str:
         report = replace(report, notes=[*report.notes, gap])
     return Terminal(
         width=shutil.get_terminal_size().columns if at_terminal else None,
-        colour=at_terminal and not os.getenv("NO_COLOR") and os.getenv("TERM") != "dumb",
+        colour=wants_colour(stream),
     ).render(report)
 
 

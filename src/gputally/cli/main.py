@@ -14,7 +14,7 @@ from gputally.model.errors import GputallyError
 
 INTERRUPTED = 130
 CLOSED_PIPE = 141
-_DROP_INS = {"job_defense_shield": "shield"}
+_DROP_INS = {"job_defense_shield": "shield", "jobstats": "jobstats", "pestat": "pestat"}
 
 
 class _Commands(click.Group):

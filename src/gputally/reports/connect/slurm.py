@@ -2,18 +2,24 @@
 
 from gputally.model.scheduler import Scheduler
 from gputally.reports.site import Site
+from gputally.sources.slurm.commands import Commands
+from gputally.sources.slurm.fetch import Fetcher, LiveSlurm, SavedSlurm
+from gputally.sources.slurm.scheduler import Slurm
 
 
 def connect(site: Site, clusters: tuple[str, ...]) -> Scheduler | None:
-    from gputally.sources.slurm.commands import Commands
-    from gputally.sources.slurm.fetch import LiveSlurm, SavedSlurm
-    from gputally.sources.slurm.scheduler import Slurm
-
     settings = site.settings
-    if replies := site.saved("slurm"):
-        return Slurm(SavedSlurm(replies, clusters), clusters, site.remarks)
-    commands = Commands(settings.slurm_path, settings.timeout)
-    named = settings.scheduler == "slurm"
-    if named or (not site.offline and (settings.slurm_path or commands.installed())):
-        return Slurm(LiveSlurm(commands, clusters, site.remarks), clusters, site.remarks)
+    wanted = site.saved("slurm") or settings.scheduler == "slurm"
+    if wanted or (not site.offline and (settings.slurm_path or _commands(site).installed())):
+        return Slurm(fetcher_of(site, clusters), clusters, site.remarks)
     return None
+
+
+def fetcher_of(site: Site, clusters: tuple[str, ...]) -> Fetcher:
+    if site.saved("slurm") or (site.offline and site.settings.scheduler != "slurm"):
+        return SavedSlurm(site.saved("slurm"), clusters)
+    return LiveSlurm(_commands(site), clusters, site.remarks)
+
+
+def _commands(site: Site) -> Commands:
+    return Commands(site.settings.slurm_path, site.settings.timeout)

@@ -32,7 +32,7 @@ from gputally.sources.slurm.tabular import whole_records
 _QUEUE_FIELDS = (
     "JobID,JobArrayID,Cluster,UserName,Account,Partition,QOS,State,Reason,NodeList,NumTasks,"
     "SubmitTime,EligibleTime,StartTime,EndTime,TimeUsed,TimeLimit,RestartCnt,tres-alloc,"
-    "tres-per-job,tres-per-node,tres-per-task,Name,NumNodes"
+    "tres-per-job,tres-per-node,tres-per-task,GroupName,Reservation,Name,NumNodes"
 )
 _HISTORY_FIELDS = (
     "JobIDRaw,JobID,Cluster,User,Partition,QOS,State,Start,End,NodeList,AllocTRES,AdminComment"

@@ -8,15 +8,14 @@ from pathlib import Path
 from gputally.model.errors import UsageError
 
 
-def read_site_config(folder: str) -> dict[str, object]:
-    """Each name that is given a literal; of a dict, its literal items. Empty without the file."""
+def _statements(folder: str) -> list[ast.stmt]:
     file = Path(folder).expanduser() / "config.py"
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Of escapes in the site's notes.
-            statements = ast.parse(file.read_bytes()).body
+            return ast.parse(file.read_bytes()).body
     except FileNotFoundError:
-        return {}
+        return []
     except OSError as error:
         raise UsageError(
             f"Cannot read {file}: {error.strerror}. Check jobstats-config-path."
@@ -24,8 +23,24 @@ def read_site_config(folder: str) -> dict[str, object]:
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         line = getattr(error, "lineno", None) or 1  # The line itself may hold a password.
         raise UsageError(f"{file} line {line}: not Python. Mend it.") from None
+
+
+def lines_with_notes(folder: str) -> list[int]:
+    """Where the site adds a note to NOTES."""
+    lines = []
+    for node in (node for statement in _statements(folder) for node in ast.walk(statement)):
+        match node:
+            case ast.Call(func=ast.Attribute(value=ast.Name(id="NOTES"))):
+                lines.append(node.lineno)
+            case ast.Assign(targets=[ast.Name(id="NOTES")], value=ast.List(elts=notes)):
+                lines += (note.lineno for note in notes)
+    return lines
+
+
+def read_site_config(folder: str) -> dict[str, object]:
+    """Each name that is given a literal; of a dict, its literal items. Empty without the file."""
     settings: dict[str, object] = {}
-    for statement in statements:
+    for statement in _statements(folder):
         match statement:
             case (
                 ast.Assign(targets=[ast.Name(id=name)], value=value)

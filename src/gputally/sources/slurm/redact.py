@@ -19,9 +19,9 @@ _CONFIG_KEYS = ("ClusterName", "SLURM_VERSION", "AccountingStorageTRES", "Privat
 _KIND_OF_NAME = {
     **dict.fromkeys(("user", "users", "owner"), "user"),
     **dict.fromkeys(("account", "accounts", "allowaccounts", "denyaccounts"), "account"),
-    **dict.fromkeys(("groups", "allowgroups"), "group"),
+    **dict.fromkeys(("groups", "groupname", "allowgroups"), "group"),
     **dict.fromkeys(("qos", "allowqos", "denyqos"), "qos"),
-    "reservationname": "reservation",
+    **dict.fromkeys(("reservation", "reservationname"), "reservation"),
     "nodeaddr": "address",
 }
 _NOBODY_IN_PARTICULAR = ("ALL", "root", "normal")

@@ -8,11 +8,11 @@ from gputally.sources.slurm.records import field_name
 
 NODE_KEYS = (
     "NodeName Gres GresUsed State Partitions CPUEfctv CPUTot CPUAlloc RealMemory MemSpecLimit "
-    "AllocMem Owner CfgTRES AllocTRES NodeAddr"
+    "AllocMem Owner CfgTRES AllocTRES NodeAddr CPULoad FreeMem ThreadsPerCore"
 )
 PARTITION_KEYS = (
     "PartitionName State Default AllowGroups AllowAccounts DenyAccounts AllowQos DenyQos RootOnly "
-    "MaxTime DefaultTime DefMemPerCPU Nodes TRES"
+    "MaxTime DefaultTime DefMemPerCPU Nodes TRES Hidden"
 )
 RESERVATION_KEYS = "ReservationName StartTime EndTime Nodes Users Groups Accounts State"
 JOB_KEYS = (

@@ -2,16 +2,20 @@
 
 import binascii
 import json
+import math
 import zlib
 from typing import Any
 
 import msgspec
 
-from gputally.model.units import BYTES_PER_GIB, BYTES_PER_MIB
+from gputally.model.runs import Run
+from gputally.model.units import BYTES_PER_GIB, BYTES_PER_MIB, whole_if_exact
 from gputally.model.usage import Evidence, GpuUse, HostUse, Usage
 
 PREFIX = "JS1:"
 MAX_SUMMARY_BYTES = 32 * BYTES_PER_MIB  # Unpacked; a job on 10,000 nodes needs about 5.
+
+MIN_COVERAGE = 0.5  # A summary cannot say how much of the run a mean rests on.
 
 _GZIP = zlib.MAX_WBITS | 16
 _NOT_STORED = {
@@ -35,7 +39,7 @@ def parse_summary(comment: str) -> tuple[Usage, int | None]:
 
     Any key can be absent, and an impossible value is no reading.
     """
-    document = _unpack(comment)
+    document = unpack(comment)
     gpus: list[GpuUse] = []
     hosts = []
     try:
@@ -60,7 +64,7 @@ def parse_summary(comment: str) -> tuple[Usage, int | None]:
     ) if count is True else _count(count)
 
 
-def _unpack(comment: str) -> Any:
+def unpack(comment: str) -> Any:
     try:
         unpacker = zlib.decompressobj(_GZIP)
         raw = unpacker.decompress(binascii.a2b_base64(comment[len(PREFIX) :]), MAX_SUMMARY_BYTES)
@@ -75,6 +79,53 @@ def _unpack(comment: str) -> Any:
             return json.loads(raw)  # Python writes NaN, which strict JSON does not have.
     except (ValueError, RecursionError):
         raise ValueError("it is not JSON") from None
+
+
+def pack(document: dict[str, Any]) -> str:
+    """Without the prefix, which the epilog adds."""
+    packer = zlib.compressobj(wbits=_GZIP)
+    raw = packer.compress(json.dumps(document, separators=(",", ":")).encode()) + packer.flush()
+    return binascii.b2a_base64(raw, newline=False).decode()
+
+
+def summary_of(run: Run, usage: Usage) -> dict[str, Any]:
+    """Readers take every figure for the job's own, so one that may not be is left out."""
+    nodes: dict[str, dict[str, Any]] = {}
+    for host in (host for host in usage.hosts if host.node):
+        figures = {"cpus": host.cpus, "total_time": host.cpu_seconds}
+        figures |= {
+            "used_memory": _bytes(host.mem_peak_gib),
+            "total_memory": _bytes(host.mem_total_gib),
+        }
+        nodes[host.node or ""] = {key: _stored(n) for key, n in figures.items() if n is not None}
+    for place, gpu in enumerate(gpu for gpu in usage.gpus if gpu.node):
+        # The instances of one MIG card would overwrite each other under its number alone.
+        key = str(place if gpu.index is None else gpu.index) + (
+            f".{gpu.instance}" if gpu.instance else ""
+        )
+        own_mean = not gpu.whole_card and gpu.coverage >= MIN_COVERAGE
+        figures = {
+            "gpu_utilization": gpu.util_pct if own_mean else None,
+            "gpu_used_memory": None if gpu.mem_whole_card else _bytes(gpu.mem_peak_gib),
+            "gpu_total_memory": _bytes(gpu.mem_total_gib),
+        }
+        for name, value in figures.items():
+            if value is not None:
+                nodes.setdefault(gpu.node or "", {}).setdefault(name, {})[key] = _stored(value)
+    return {
+        "gpus": len(usage.gpus) if run.gpus is None else math.ceil(run.gpus),
+        "nodes": {node: figures for node, figures in nodes.items() if figures},
+        "total_time": _stored(run.elapsed_seconds or 0),
+    }
+
+
+def _bytes(gib: float | None) -> float | None:
+    return None if gib is None else round(gib * BYTES_PER_GIB)
+
+
+def _stored(value: float) -> float:
+    """To a tenth. A trace of use must not become the zero that means none."""
+    return whole_if_exact(max(round(value, 1), 0.1) if value else 0)
 
 
 def _gpus(node: str, figures: dict[str, Any]) -> list[GpuUse]:

@@ -85,6 +85,17 @@ def minutes_as_seconds(text: str) -> float | None:
     return None if minutes is None else minutes * SECONDS_PER_MINUTE
 
 
+def duration_text(seconds: float | None) -> str:
+    """As squeue shows time used: `1:34`, `2:01:34`, `3-02:01:34`."""
+    if seconds is None:
+        return "N/A"
+    minutes, rest = divmod(int(seconds), SECONDS_PER_MINUTE)
+    days, hours = divmod(minutes // 60, 24)
+    if days:
+        return f"{days}-{hours:02}:{minutes % 60:02}:{rest:02}"
+    return f"{hours}:{minutes % 60:02}:{rest:02}" if hours else f"{minutes}:{rest:02}"
+
+
 def duration_option(seconds: float) -> str:
     """As sbatch's --time takes it, rounded down to the minute."""
     hours, minutes = divmod(int(seconds // SECONDS_PER_MINUTE), 60)

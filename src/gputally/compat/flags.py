@@ -1,0 +1,26 @@
+"""What the drop-ins' command lines share."""
+
+import argparse
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from gputally.config.load import Config
+from gputally.model.errors import UsageError
+
+ReadConfig = Callable[[str | None, dict[str, Any]], Config]
+
+
+class Flags(argparse.ArgumentParser):
+    """argparse and not click, because scripts may shorten a long flag."""
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See `{self.prog} --help`.")
+
+    def add_ours(self, *names: str) -> None:
+        """Hidden behind two dashes, where no flag of the tool that we stand in for is."""
+        self.add_argument("--config", metavar="FILE", help="gputally's settings")
+        self.add_argument(
+            "--from", dest="saved", action="append", metavar="PATH", help="read saved output"
+        )
+        for name in names:
+            self.add_argument(f"--{name}", help="as for the other commands")

@@ -1,0 +1,154 @@
+"""The `jobstats` command line: one job's use as text, as JSON, or packed for its AdminComment."""
+
+import argparse
+import json
+import syslog
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gputally.compat.flags import Flags, ReadConfig
+from gputally.compat.jobstats_text import Page
+from gputally.config.settings import Settings
+from gputally.model.errors import SourceError
+from gputally.model.hostlist import natural_key
+from gputally.model.runs import Phase, Run
+from gputally.model.usage import Usage
+from gputally.render.text import printable_lines
+from gputally.reports.measure import measure
+from gputally.reports.site import Site
+from gputally.sources.slurm import summary
+from gputally.sources.slurm.commands import Commands
+from gputally.sources.slurm.jobstats_site import read_site_config
+
+SAMPLING_SECONDS = 30
+
+
+class Answer(Struct):
+    text: str = ""
+    messages: list[str] = []  # For standard error.
+    status: int = 0
+
+
+def _parser() -> Flags:
+    parser = Flags(prog="gputally jobstats", description="The jobstats command's flags and layout.")
+    add = parser.add_argument
+    add("jobs", metavar="JOBID", nargs="+")
+    add("-c", "--cluster", help="the job's cluster")
+    add("-j", "--json", action="store_true", help="the summary as JSON")
+    add("-b", "--base64", action="store_true", help="the summary packed, to store after JS1:")
+    add("-f", "--force", action="store_true", help="ignore the stored summary, and measure anew")
+    add("-n", "--no-color", action="store_true", help="no colour")
+    add("-B", "--batch-script", action="store_true", help="add the job's script")
+    add("-d", "--debug", action="store_true", help="say where the figures came from")
+    add("-S", "--syslog", action="store_true", help="send messages to syslog too")
+    parser.add_ours("prometheus", "fields", "timeout")
+    return parser
+
+
+def run_jobstats(arguments: Sequence[str], read_config: ReadConfig, *, at_terminal: bool) -> Answer:
+    flags = _parser().parse_args(arguments)
+    options = {name: getattr(flags, name) for name in ("prometheus", "fields", "timeout")}
+    options |= {"from": tuple(flags.saved or ()), "scheduler": None if flags.saved else "slurm"}
+    config = read_config(flags.config, options)
+    theirs = read_site_config(config.settings.jobstats_config_path)
+    config = replace(
+        config, settings=replace(config.settings, **_settings(flags, config.settings, theirs))
+    )
+    answer = Answer()
+    texts: list[str] = []
+    for job_id in flags.jobs:  # One that fails does not stop the rest.
+        site = Site(config, live=True)
+        try:
+            texts += _job(site, job_id, flags, theirs, colour=at_terminal and not flags.no_color)
+        except SourceError as error:
+            answer.messages.append(str(error))
+            answer.status = 1
+        else:
+            answer.messages += [f"{each.source}: {each.message}" for each in site.remarks.problems]
+            answer.status = answer.status or (3 if site.remarks.problems else 0)
+    answer.text = "\n".join(texts)
+    for message in answer.messages if flags.syslog else ():
+        syslog.syslog(printable_lines(message))
+    return answer
+
+
+def _settings(
+    flags: argparse.Namespace, ours: Settings, theirs: dict[str, object]
+) -> dict[str, Any]:
+    """What the site's config.py adds to gputally's own settings."""
+    changes: dict[str, Any] = {}
+    if isinstance(server := theirs.get("PROM_SERVER"), str) and not (ours.prometheus or ours.saved):
+        changes["prometheus"] = server
+    if isinstance(database := theirs.get("EXTERNAL_DB_CONFIG"), dict) and database.get("enabled"):
+        changes["use_external_db"] = True
+    if flags.force:
+        changes["use_external_db"] = False
+    if flags.cluster:
+        names = theirs.get("CLUSTER_TRANS")
+        changes["cluster"] = (
+            str((names if isinstance(names, dict) else {}).get(flags.cluster, flags.cluster)),
+        )
+    return changes
+
+
+def _job(
+    site: Site, job_id: str, flags: argparse.Namespace, theirs: dict[str, object], *, colour: bool
+) -> Iterator[str]:
+    runs = _latest_attempts(site.find(job_id), job_id, one_only=flags.base64)
+    if flags.force:
+        runs = [replace(run, summary=None) for run in runs]
+    period = theirs.get("SAMPLING_PERIOD")
+    least_seconds = 2 * (period if isinstance(period, int | float) else SAMPLING_SECONDS)
+    if flags.base64 and (runs[0].elapsed_seconds or 0) < least_seconds:
+        yield "Short"
+        return
+    for run, usage in zip(runs, measure(site, runs), strict=True):
+        if flags.debug:
+            evidence = sorted({gpu.evidence.value for gpu in usage.gpus}) or ["none"]
+            yield f"DEBUG: job {run.raw_id} on {run.cluster}; evidence: {', '.join(evidence)}"
+        if flags.base64 or flags.json:
+            yield _document(site, run, usage, packed=flags.base64)
+        elif not (usage.gpus or usage.hosts) and len(runs) == 1:
+            failures = [each.message for each in site.remarks.problems]
+            why = f"There are no figures for job {run.id}: {usage.missing}. {usage.remedy or ''}"
+            raise SourceError("\n".join([why, *failures]))
+        else:
+            from gputally.compat.jobstats_notes import notes_on
+
+            script = _script(site, run) if flags.batch_script else None
+            yield Page(theirs, colour=colour).render(run, usage, script, notes_on(site, run, usage))
+
+
+def _latest_attempts(found: list[Run], job_id: str, *, one_only: bool) -> list[Run]:
+    started = sorted(
+        (r for r in found if r.phase is not Phase.WAITING), key=lambda r: r.started_at or 0
+    )
+    runs = sorted({run.id: run for run in started}.values(), key=lambda run: natural_key(run.id))
+    # An epilog passes a raw id, and an array's last task has the same one as the whole array.
+    if one_only and len(runs) > 1:
+        runs = [run for run in runs if run.raw_id == job_id]
+    if not runs:
+        raise SourceError(f"Job {job_id} has not started, so it has no figures yet.")
+    return runs
+
+
+def _document(site: Site, run: Run, usage: Usage, *, packed: bool) -> str:
+    if site.remarks.problems:  # An epilog would store a part for good, as if it were the whole.
+        raise SourceError("\n".join(each.message for each in site.remarks.problems))
+    stored = run.summary if summary.absence_of(run.summary) is None else None
+    document = summary.unpack(stored) if stored else summary.summary_of(run, usage)
+    if not packed:
+        return json.dumps(document, indent=4, sort_keys=True)
+    return summary.pack(document) if document["nodes"] else "None"
+
+
+def _script(site: Site, run: Run) -> str:
+    commands = Commands(site.settings.slurm_path, site.settings.timeout)
+    cluster = [f"--clusters={run.cluster}"] if run.cluster else []
+    with site.remarks.tolerating("slurm"):
+        if not site.offline:
+            return commands.run(["sacct", *cluster, f"--jobs={run.id}", "--batch-script"])
+    return "It could not be read."

@@ -1,0 +1,60 @@
+"""The notes under a jobstats report: what the site's rules say of this one job."""
+
+import re
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from gputally.model.runs import Run
+from gputally.model.usage import Usage
+from gputally.reports.entries import default_entries, policy_of
+from gputally.reports.evidence import usages
+from gputally.reports.site import Site
+from gputally.rules import CARD_RULES
+from gputally.rules.engine import judge_all
+from gputally.rules.history import History
+from gputally.rules.rule import Rule
+from gputally.sources.slurm.jobstats_site import lines_with_notes
+
+# These keep light users from being mailed. Somebody who asks about a job wants to hear anyway.
+_SUMMED_HOURS = re.compile(r"hours_threshold|thres_hours")
+_ENDINGS = {
+    "OUT_OF_MEMORY": "The job ran out of host memory. Ask for more with --mem.",
+    "TIMEOUT": "The job was ended at its time limit. Ask for more with --time.",
+}
+
+
+def notes_on(site: Site, run: Run, usage: Usage) -> list[str]:
+    def measured(runs: Sequence[Run], last_seconds: float | None) -> list[Usage]:
+        return [usage] * len(runs) if last_seconds is None else usages(site, runs, last_seconds)
+
+    entries = [
+        each for each in site.config.entries or default_entries() if each.rule not in CARD_RULES
+    ]
+    rules = [policy_of(entry).rule for entry in entries]
+    rules = [_for_one_job(rule) for rule in rules if rule.enabled and rule.JUDGED_BY_ENGINE]
+    history = History.of([run], measured, renamed_pools=site.settings.partition_renamings)
+    notes = [_ENDINGS[run.state]] if run.state in _ENDINGS else []
+    notes += [f"Some figures are unknown: {usage.missing}."] if usage.missing else []
+    notes += [
+        f"{rule.TITLE}. {rule.CHANGE}".strip()
+        for rule, verdict in zip(rules, judge_all(rules, history), strict=True)
+        if not verdict.findings.is_empty()
+    ]
+    return [*dict.fromkeys(notes), *_not_carried_over(site)]
+
+
+def _for_one_job(rule: Rule) -> Rule:
+    sums = {name: 0 for name in rule.__struct_fields__ if _SUMMED_HOURS.search(name)}
+    return replace(rule, include_running_jobs=True, **sums)
+
+
+def _not_carried_over(site: Site) -> list[str]:
+    lines = lines_with_notes(site.settings.jobstats_config_path)
+    if not lines:
+        return []
+    return [
+        "These notes come from gputally's rules. The site's own are Python, which is never run, so "
+        f"they are not shown: see {site.settings.jobstats_config_path}/config.py, line "
+        f"{', '.join(map(str, lines))}."
+    ]
