@@ -67,7 +67,8 @@ class Scene:
         )
 
     def set_clock(self, minute):
-        self.patch.setattr("gputally.actions.enforcement.clock", lambda: self.began + 60 * minute)
+        now = minute if callable(minute) else lambda: minute
+        self.patch.setattr("gputally.actions.enforcement.clock", lambda: self.began + 60 * now())
 
     def at(self, minute, *flags, output="json", **config):
         """One pass, by default with --enforce. `steps` has each job's action and its status."""

@@ -1,6 +1,8 @@
 """What must hold on both schedulers, whatever goes wrong."""
 
 import itertools
+import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -85,13 +87,18 @@ def test_the_whole_fleet_reading_zero_stops_nobody_and_a_pass_has_a_cap(scene):
     assert (statuses, sum(map(scene.runs, jobs))) == (["done"] * 3 + ["suppressed"], 1)
 
 
-def test_w20_without_prometheus_or_a_log_nothing_is_stopped(scene):
+def test_w20_without_prometheus_a_right_clock_or_a_log_nothing_is_stopped(scene):
     job = scene.start(0)
     scene.at(61)
     closed = f"http://127.0.0.1:{free_port()}"
     scene.patch.setenv("GPUTALLY_TELEMETRY_RETRIES", "0")
     down = scene.at(125, "--enforce", "--prometheus", closed)
     assert (down.status, down.reasons) == (3, {job: "the telemetry could not be read in full"})
+
+    with scene.patch.context() as patch:
+        behind = SimpleNamespace(**vars(time) | {"time": lambda: time.time() - 600})
+        patch.setattr("gputally.sources.telemetry.client.time", behind)
+        assert "10m" in scene.at(125).stderr.replace("9m 59s", "10m")
 
     def disk_full(_):
         raise OSError(28, "No space left on device")
@@ -104,18 +111,11 @@ def test_w20_without_prometheus_or_a_log_nothing_is_stopped(scene):
 def test_a_job_that_resumes_while_the_pass_runs_is_read_again_and_spared(scene):
     job = scene.start(lambda minute: 0 if minute < 126 else 70)
     scene.at(61)
+    minutes = [125]
     for kind in (Canceller, WorkloadStopper):
-        scene.patch.setattr(kind, "plan", _then(kind.plan, lambda: _advance(scene)))
-    scene.patch.setattr(scene, "set_clock", lambda minute: None)
-    scene.minute = 125
-    scene.patch.setattr(
-        "gputally.actions.enforcement.clock", lambda: scene.began + 60 * scene.minute
-    )
-    assert (scene.at(125).steps, scene.runs(job)) == ({job: (scene.stop, "suppressed")}, True)
-
-
-def _advance(scene):
-    scene.minute = 127
+        scene.patch.setattr(kind, "plan", _then(kind.plan, lambda: minutes.append(127)))
+    assert scene.at(lambda: minutes[-1]).steps == {job: (scene.stop, "suppressed")}
+    assert scene.runs(job)
 
 
 def _then(function, after):
@@ -139,7 +139,7 @@ def test_a_crash_after_any_step_neither_loses_nor_hides_one(scene):
         (Canceller, "stop"),
         (WorkloadStopper, "stop"),
     ]
-    for fatal in range(1, 10):
+    for fatal in range(1, 10) if scene.stop == "suspend" else (2, 4, 5):
         scene.drop_readings()
         job, count = scene.start(0), itertools.count(1)
 

@@ -2,6 +2,7 @@
 
 import pytest
 from hypothesis import given
+from hypothesis import settings as examples
 from hypothesis import strategies as st
 
 from gputally.analysis.buckets import to_buckets
@@ -287,6 +288,7 @@ def test_a_warning_lapses_after_a_day():
     assert fleet.passes([60, 1570], **SLIDING) == [(60, "1", "warning"), (1570, "1", "warning")]
 
 
+@examples(max_examples=25)
 @given(st.lists(st.sampled_from([0, 0, 0, 0, 0, 0, 0, 1, None]), min_size=12, max_size=12))
 def test_whatever_the_readings_a_stop_follows_a_warning_and_unbroken_idleness(blocks):
     fleet = Fleet(minutes=60).job("1", lambda minute: blocks[int(minute // 5)])

@@ -115,8 +115,10 @@ class Channels:
             alerts = as_alerts(each, now + settings.alertmanager_hours * SECONDS_PER_HOUR)
             path = url.rstrip("/").removesuffix("/api/v2/alerts") + "/api/v2/alerts"
             post = partial(self._post, path, settings.alertmanager_token, alerts)
-            yield _Route("alertmanager", _host(url), url, post, repeats=True)
-        if settings.kubernetes_events and any(run.system == "kubernetes" for run in each.runs):
+            yield _Route("alertmanager", _host(url), url, post, repeats=each.stage != "stopped")
+        if settings.kubernetes_events and any(
+            run.system == "kubernetes" for run, _ in each.sightings
+        ):
             yield _Route("event", "kubernetes", "kubernetes", partial(self._post_events, each))
 
     def _post(self, url: str, token: str | None, body: object) -> None:
@@ -147,14 +149,22 @@ class Channels:
     def _post_events(self, each: Announcement) -> None:
         from gputally.sources.kubernetes.events import post_event
 
-        runs = [run for run in each.runs if run.system == "kubernetes"]
-        for run in list({(run.cluster, run.workload): run for run in runs}.values())[:MAX_EVENTS]:
-            site = Site(self._site.config, live=True) if self._site.stored else self._site
-            scheduler = next((one for one in site.schedulers if one.system == run.system), None)
-            if scheduler is None:
-                raise SourceError("Events need the cluster itself. Give --kubeconfig.")
-            with cast("Kubernetes", scheduler).api(run.cluster) as api:
-                post_event(api, run, each.reason, f"{each.title}: {each.summary} {each.change}")
+        site = Site(self._site.config, live=True) if self._site.stored else self._site
+        scheduler = next((one for one in site.schedulers if one.system == "kubernetes"), None)
+        if scheduler is None:
+            raise SourceError("Events need the cluster itself. Give --kubeconfig.")
+        pods = [(run, seen) for run, seen in each.sightings if run.system == "kubernetes"]
+        refusals = []
+        for run, seen in pods[:MAX_EVENTS]:
+            try:
+                with cast("Kubernetes", scheduler).api(run.cluster) as api:
+                    post_event(api, run, each.reason, f"{each.title}: {seen} {each.change}")
+            except SourceError as error:
+                refusals.append(error)
+        if len(refusals) == len(pods[:MAX_EVENTS]):
+            raise refusals[0]
+        for refusal in refusals:  # To try these again would repeat the others.
+            self._site.remarks.problem("event", str(refusal))
 
 
 def _host(url: str) -> str:

@@ -11,7 +11,7 @@ from gputally.actions.addresses import check_mail_settings
 from gputally.actions.post import TWICE, Mode
 from gputally.actions.stop_notices import Teller
 from gputally.actions.stops import Stops
-from gputally.model.actions import MEANS_OF, Action, Means, Status, Subject
+from gputally.model.actions import MEANS_OF, Action, Means, Status
 from gputally.model.errors import SourceError, UsageError
 from gputally.model.report import Report
 from gputally.model.units import SECONDS_PER_DAY
@@ -112,9 +112,11 @@ class _Pass:
         self._result.jobs += rows.values()
         self._remark_on(decisions)
         due = [row for row in rows.values() if row.decision.step in (Step.STOP, Step.DEFER)]
+        if due and self._mode.stops and self._mode.to_users:
+            survey.check_clock()
         past += self._stop_all(due, warnings, stops)
         self._forgive([row for row in rows.values() if row.decision.step is Step.FORGIVE])
-        told = teller.tell(self._untold(past), list(rows.values()))
+        told = teller.tell(*self._recent_stops(past), list(rows.values()))
         self._result.outcomes += told.outcomes
         self._result.letters += told.letters
 
@@ -185,17 +187,12 @@ class _Pass:
                 clock(), Status.DONE, action=str(Step.FORGIVE), **self._entry, **about
             )
 
-    def _untold(self, past: list[Action]) -> list[tuple[str, Subject]]:
-        """Stops whose owners have not had the notice, be they of this pass or an earlier one."""
-        own = [a for a in past if a.topic == self._topic and a.status is Status.DONE]
+    def _recent_stops(self, past: list[Action]) -> tuple[list[Action], set[str | None]]:
+        """Of this pass and of earlier ones, and the keys of those whose owners have been told."""
+        own = [each for each in past if each.topic == self._topic and each.status is Status.DONE]
         told = {one.key for each in own if each.action == Teller.NOTICE for one in each.subjects}
-        return [
-            (each.owner or "", subject)
-            for each in own
-            if _is_stop(each) and self._mode.to_users and clock() - each.at < TELL_FOR_SECONDS
-            for subject in each.subjects
-            if subject.key not in told
-        ]
+        since = clock() - TELL_FOR_SECONDS
+        return [a for a in own if _is_stop(a) and a.at > since and self._mode.to_users], told
 
 
 def _is_stop(action: Action) -> bool:

@@ -19,6 +19,7 @@ from gputally.config.notices import NoticeSettings
 from gputally.model.actions import Status, Subject
 from gputally.model.announcement import Announcement
 from gputally.model.errors import SourceError, UsageError
+from gputally.model.runs import Phase, Run
 from gputally.model.units import SECONDS_PER_DAY
 from gputally.model.window import local_time
 from gputally.render.mail import Letter, digest
@@ -255,7 +256,7 @@ class Mailing:
             text=self._letter(case, "").text.strip(),
             gpu_hours=offender.gpu_hours,
             subjects=case.subjects,
-            runs=tuple(offender.runs) if on_pods else (),
+            sightings=_sightings(offender) if on_pods else (),
             gap_seconds=self._gap_seconds,
         )
 
@@ -263,3 +264,15 @@ class Mailing:
         self._site.remarks.problem(MAIL, message)
         case.status, case.detail = "failed", message
         return case
+
+
+def _sightings(offender: Offender) -> tuple[tuple[Run, str], ...]:
+    """An owner's sums would tell one namespace of another's work. Ended pods are not looked at."""
+    by_workload: defaultdict[object, list[tuple[Run, float]]] = defaultdict(list)
+    for run, finding in zip(offender.runs, offender.findings, strict=True):
+        if run.phase is Phase.HOLDING:
+            by_workload[run.cluster, run.workload].append((run, finding["gpu_hours"] or 0))
+    return tuple(
+        (own[0][0], f"{own[0][0].workload} held {sum(hours for _, hours in own):,.1f} GPU-hours.")
+        for own in by_workload.values()
+    )

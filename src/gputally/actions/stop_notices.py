@@ -1,7 +1,7 @@
 """Tells owners of idle jobs: warnings before a stop, and a notice after it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -11,7 +11,8 @@ from gputally.actions.channels import Channels
 from gputally.actions.post import Mode, Post
 from gputally.actions.stop_letters import Writer
 from gputally.actions.violation_log import ViolationLog
-from gputally.model.actions import Subject
+from gputally.config.notices import NoticeSettings
+from gputally.model.actions import Action, Subject
 from gputally.model.announcement import Announcement
 from gputally.model.errors import SourceError
 from gputally.model.runs import Run
@@ -65,10 +66,13 @@ class Teller:
         self._post = Post(site, clock)
         self._told = Told()
 
-    def tell(self, stopped: Sequence[tuple[str, Subject]], rows: Sequence[IdleJob]) -> Told:
+    def tell(
+        self, stops: Sequence[Action], told: Collection[str | None], rows: Sequence[IdleJob]
+    ) -> Told:
         """Sets the status of each row for which a mail is due."""
+        stopped = [(each.owner or "", each.subjects[0]) for each in stops]
         notices: defaultdict[_Batch, list[Subject]] = defaultdict(list)
-        for owner, subject in stopped:
+        for owner, subject in (each for each in stopped if each[1].key not in told):
             notices[_Batch.of(Step.STOP, owner, subject)].append(subject)
         for batch, subjects in notices.items():
             outcome = self._mail(batch, subjects)
@@ -82,13 +86,18 @@ class Teller:
             status, detail = self._mail(batch, [row.subject for row in own])
             for row in own:
                 row.action, row.status, row.detail = str(batch.step), status, detail or row.detail
+        if self._site.config.section("notices", NoticeSettings).has_channels:
+            self._announce(stopped, rows)
+        return self._told
+
+    def _announce(self, stopped: list[tuple[str, Subject]], rows: Sequence[IdleJob]) -> None:
         runs = {row.subject.key: row.decision.job.runs for row in rows}
         news = [(Step.STOP, *each) for each in stopped]
         news += [(Step.WARN, row.owner, row.subject) for row in rows if row.is_idle_and_running]
         announcements = [self._announcement(*each, runs.get(each[2].key, ())) for each in news]
         channels = Channels(self._site, self._clock)
-        self._told.outcomes += channels.announce(announcements, send=self._mode.to_users)
-        return self._told
+        outcomes = channels.announce(announcements, send=self._mode.to_users)
+        self._told.outcomes += [each for each in outcomes if each.status != "suppressed"]
 
     def _mail(self, batch: _Batch, subjects: list[Subject]) -> tuple[str, str | None]:
         mode, rule = self._mode, rule_of(self._policy)
@@ -136,18 +145,19 @@ class Teller:
     def _announcement(
         self, step: Step, owner: str, subject: Subject, runs: tuple[Run, ...]
     ) -> Announcement:
+        summary = self._writer.summary(step, subject)
         return Announcement(
             rule=self._policy.name,
             kind=self._policy.kind,
             stage="stopped" if step is Step.STOP else "idle",
             title=self._policy.title,
             owner=owner,
-            summary=self._writer.summary(step, subject),
+            summary=summary,
             change=self._policy.rule.CHANGE,
             text=self._writer.letter(step, [subject], "").text.strip(),
             gpu_hours=subject.evidence["idle_gpu_hours"],
             subjects=(subject,),
-            runs=runs,
+            sightings=tuple((run, summary) for run in runs[:1]),
             topic=f"{step} {subject.key}",
             gap_seconds=MEMORY_SECONDS,
         )

@@ -18,7 +18,8 @@ class Announcement(Struct, frozen=True, kw_only=True):
     gpu_hours: float | None
     critical: bool = False
     subjects: tuple[Subject, ...]
-    runs: tuple[Run, ...] = ()  # Those whose workloads get an Event.
+    # A run of each workload, with what was seen of that workload alone: its Event's words.
+    sightings: tuple[tuple[Run, str], ...] = ()
     topic: str = ""  # With the rule and the owner, it is not repeated within the gap.
     gap_seconds: float
 

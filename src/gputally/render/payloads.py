@@ -51,7 +51,7 @@ def as_slack(each: Announcement) -> dict[str, Any]:
 
 
 def as_alerts(each: Announcement, ends_at: float) -> list[dict[str, Any]]:
-    """One for each cluster and group. Ids change from run to run, so they are no labels."""
+    """One for each cluster and group. A finding's ids change from run to run, so are no labels."""
     places: dict[tuple[str | None, str | None], list[str]] = {}
     for one in each.subjects:
         places.setdefault((one.cluster, one.group), []).append(one.id)
@@ -60,6 +60,7 @@ def as_alerts(each: Announcement, ends_at: float) -> list[dict[str, Any]]:
         labels = {"alertname": each.reason, "source": "gputally", "severity": _severity(each)}
         labels |= {"rule": each.rule, "stage": each.stage, "owner": each.owner}
         labels |= {"cluster": cluster or "", "group": group or ""}
+        labels |= {} if each.stage == "finding" else {"id": ids[0]}
         listed = ", ".join(ids[:_IDS_SHOWN]) + (", …" if len(ids) > _IDS_SHOWN else "")
         alerts.append(
             {

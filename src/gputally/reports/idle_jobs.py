@@ -7,12 +7,14 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from gputally.analysis.links import CLOCK_WRONG_SECONDS
 from gputally.analysis.sights import READINGS, View, sights_of
 from gputally.analysis.stays import Surroundings, stay_of
 from gputally.model.actions import Action, Status, Subject
+from gputally.model.errors import SourceError
 from gputally.model.fleet import Snapshot
 from gputally.model.runs import Phase, Run
-from gputally.model.units import SECONDS_PER_DAY, SECONDS_PER_HOUR
+from gputally.model.units import SECONDS_PER_DAY, SECONDS_PER_HOUR, duration_text
 from gputally.model.window import Window, iso_utc
 from gputally.reports.connect.telemetry import connect
 from gputally.reports.entries import Policy
@@ -43,7 +45,7 @@ def warnings_in(actions: Iterable[Action], policy: Policy) -> dict[str, list[War
             key, facts = subject.key or "", subject.evidence
             if action.action == Step.FORGIVE:
                 warnings.pop(key, None)
-            elif action.action in _WARNINGS:
+            elif action.action in _WARNINGS and "stop_at" in facts:
                 own = {name: facts[name] for name in ("sliding", "idle_since", "stop_at")}
                 warnings[key].append(Warned(step=Step(action.action), at=action.at, **own))
     return warnings
@@ -82,6 +84,16 @@ class Survey:
             jobs = [job for job in jobs if job.key == only.key]
         decisions = decide(self.rule, jobs, others, warnings, self._look, self.now)
         return decisions + ([] if only else self.screened.set_aside)
+
+    def check_clock(self) -> None:
+        """Were this machine's clock behind, a job's newest work would lie in our future."""
+        telemetry = self.site.source(connect)
+        for endpoint in telemetry.endpoints() if telemetry else ():
+            if (ahead := endpoint.clock_ahead_seconds or 0) > CLOCK_WRONG_SECONDS:
+                raise SourceError(
+                    f"The clock of {endpoint.origin} is {duration_text(ahead)} ahead of this "
+                    "machine's. Keep both on NTP."
+                )
 
     def subject_of(self, decision: Decision) -> Subject:
         """All that its notice says, and all that was read, so that the log stands on its own."""

@@ -55,9 +55,11 @@ class IdleJob(Struct):
 
     @property
     def is_idle_and_running(self) -> bool:
-        step = self.decision.step
-        unstopped = step is not Step.STOP or self.status == "dry-run"
-        return self.is_idle and unstopped and bool(self.subject.evidence.get("idle_gpus"))
+        return self.is_idle and not self.is_stopped and bool(self.subject.evidence.get("idle_gpus"))
+
+    @property
+    def is_stopped(self) -> bool:
+        return self.status == "done" and self.decision.step in (Step.STOP, Step.DEFER)
 
     def row(self) -> Row:
         facts, subject = self.subject.evidence, self.subject
@@ -102,9 +104,7 @@ def with_idle_jobs(report: Report, jobs: Sequence[IdleJob], *, alone: bool) -> R
         columns=[Column("rule", shown=len({job.rule for job in jobs}) > 1), *_COLUMNS],
         rows=[job.row() for job in jobs if job.decision.step is not Step.NOT_JUDGED],
     )
-    stopped = sum(
-        job.status == "done" and job.decision.step in (Step.STOP, Step.DEFER) for job in jobs
-    )
+    stopped = sum(job.is_stopped for job in jobs)
     headline = f"{counted(len(idle), 'idle job')}, {stopped:,} stopped"
     headline += f"; {len(unjudged):,} could not be judged." if unjudged else "."
     notes = [*report.notes, *([_DRY_RUN] if any(job.status == "dry-run" for job in jobs) else [])]

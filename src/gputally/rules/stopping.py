@@ -204,15 +204,16 @@ def _once_warned(
 ) -> _Course:
     first, spared = warnings[0], rule.spared_because(job.first)
     given = {each.step for each in warnings}
-    if spared and (Step.SPARE in given or not rule.do_not_cancel) and lately.offends_still:
-        return Decision(job=job, step=Step.WAIT, idle_since=first.idle_since, reason=spared)
+    # Nothing more is due to a job that is left running, so its reading need not grow for ever.
+    settled = spared and (Step.SPARE in given or not rule.do_not_cancel)
+    since = max(first.idle_since, now - schedule.stop_seconds) if settled else first.idle_since
     due_at = max(
         first.stop_at or 0,
         first.at + schedule.grace_seconds,
         first.idle_since + schedule.stop_seconds + job.paused_seconds,
     )
-    seen = yield Window(first.idle_since, now)
-    if seen.offends and schedule.sliding and now >= due_at:
+    seen = yield Window(since, now)
+    if seen.offends and schedule.sliding and now >= due_at and not settled:
         seen = (yield Window(now - schedule.stop_seconds, now)).joined(seen)
     decision = Decision(
         job=job,
@@ -229,6 +230,8 @@ def _once_warned(
         return replace(decision, step=Step.FORGIVE, stop_at=None)
     if not lately.joined(seen).offends_still:
         return replace(decision, reason="it has used its GPUs in the last minutes")
+    if settled:
+        return decision
     if now >= due_at:
         return replace(decision, step=Step.SPARE if spared else Step.STOP)
     remind_in = schedule.remind_seconds and schedule.remind_seconds - schedule.warn_seconds

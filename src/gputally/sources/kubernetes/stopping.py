@@ -35,7 +35,9 @@ class WorkloadStopper:
             target = lineages[0][level]
             for lineage in lineages:
                 top = lineage[-1]
-                if (top.kind, top.name) != (first.kind, first.name) or lineage[level] != target:
+                if (top.kind, top.name) != (first.kind, first.name) or lineage[
+                    level
+                ].uid != target.uid:
                     raise SourceError(
                         f"The pods of {first.workload} do not have it as their one owner, so it "
                         "is not stopped."
@@ -124,7 +126,7 @@ def _suspension(kind: str) -> tuple[dict[str, Any], str]:
 
 def _queued_workload(api: Api, job: Found) -> Found:
     """Kueue resumes a job that it has admitted, unless its Workload is made inactive."""
-    items = []
+    items: list[dict[str, Any]] = []
     if version := served_versions(api).get(KUEUE):
         path = path_of(version, "Workload", job.namespace)
         query = {"labelSelector": f"{KUEUE}/job-uid={job.uid}"}

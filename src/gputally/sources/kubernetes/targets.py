@@ -14,12 +14,9 @@ from gputally.sources.kubernetes.fetch import list_path
 from gputally.sources.kubernetes.owners import MAX_DEPTH
 
 
-class Found(Struct, frozen=True, eq=False):
+class Found(Struct, frozen=True):
     path: str
     body: dict[str, Any]
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Found) and other.uid == self.uid
 
     @property
     def metadata(self) -> dict[str, Any]:
