@@ -5,7 +5,7 @@ import time
 import pytest
 
 from tests.analysis.simulated import reply
-from tests.labs.kube import GPU, as_list, container, node, pod
+from tests.labs.kube import GPU, as_list, container, features, node, pod
 from tests.labs.prometheus import card, series
 
 HOUR = 3600
@@ -169,3 +169,12 @@ def test_each_new_fault_reaches_the_operators_and_whoever_it_hit(ask, fleet, smt
     assert all("79" in smtp.text(n) and "<" not in smtp.text(n) for n in range(len(smtp.messages)))
     assert fail("b", 31) == []  # The program's own fault, and the first has been told.
     assert fail("c", 79) == ["eve@example.org", "ops@example.org"]
+
+
+def test_a_mig_instance_counts_as_its_part_of_a_card(ask, fleet):
+    instance, model = {"nvidia.com/mig-3g.40gb": 1}, "NVIDIA-A100-SXM4-80GB"
+    fleet.objects += [node("m", instance, features(model, 1, replicas=0))]
+    fleet.objects += [pod("small", instance, "m", started=fleet.now - 7 * HOUR)]
+    config = "low-gpu-efficiency: {eff_thres_pct: 20, absolute_thres_hours: 0}"
+    [row] = ask("alerts", saved=fleet.saved[:1], config=config).rows("not_judged")
+    assert row["gpu_hours"] == pytest.approx(3, abs=0.01)

@@ -23,7 +23,7 @@ class Figures(Struct, kw_only=True, gc=False):
     mem_devices: int = 0
     mem_peak_gib: float | None = None
     mem_total_gib: float | None = None  # Of the GPU that had the peak.
-    mem_fill_pct: float | None = None  # Each GPU's peak over its size, averaged.
+    mem_fill_pct: float | None = None  # Each GPU's peak over its size, both to a tenth; averaged.
     mem_mean_gib: float | None = None  # The highest of any GPU.
     whole_card: bool = False  # Utilisation is a shared card's, not the run's own.
     mem_whole_card: bool = False
@@ -103,7 +103,7 @@ def _add_memory(figures: Figures, gpus: tuple[GpuUse, ...]) -> None:
         if gpu.mem_mean_gib is not None:
             figures.mem_mean_gib = max(gpu.mem_mean_gib, figures.mem_mean_gib or 0)
         if gpu.mem_total_gib:
-            filled += 100 * peak / gpu.mem_total_gib
+            filled += 100 * round(peak, 1) / (round(gpu.mem_total_gib, 1) or gpu.mem_total_gib)
             sized += 1
     if sized and sized == figures.mem_devices:
         figures.mem_fill_pct = filled / sized

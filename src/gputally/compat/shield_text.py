@@ -35,7 +35,7 @@ def information(site: Site, alerts: Sequence[Alert]) -> list[str]:
     lines = [SIMULATED] if site.simulated else []
     for alert in alerts:
         name = alert.policy.name
-        lines.append(f"{name}: {counted(alert.verdict.owners['listed'].sum(), 'user')} found.")
+        lines.append(f"{name}: {counted(int(alert.verdict.owners['listed'].sum()), 'user')} found.")
         for row in reasons_not_judged(alert):
             hours = f" ({row['gpu_hours']:,.0f} GPU-hours)" if row["gpu_hours"] else ""
             lines.append(
@@ -51,7 +51,7 @@ def alert_table(site: Site, alert: Alert) -> str:
         listed = top.holds if (top := rule.among_top()) else pl.lit(True)
     table = verdict.owners.filter(listed)
     if rule.TABLE_ORDER:
-        table = verdict.selected.join(table.select("owner"), on="owner").sort(rule.TABLE_ORDER)
+        table = verdict.findings.join(table.select("owner"), on="owner").sort(rule.TABLE_ORDER)
     if table.is_empty() and not site.settings.show_empty_reports:
         return ""
     emails = _emails(site, alert, set(table["owner"]))
@@ -103,15 +103,14 @@ def _framed(
             for row in cells
         ]
     numeric = [each.numeric and not two_lines for each in shown]
-    (top, *body), (bottom, *_) = (
-        centred_table([pair[line].center(max(map(len, pair))) for pair in halves], cells, numeric)
-        for line in (0, 1)
-    )
+    tops, bottoms = ([pair[n].center(max(map(len, pair))) for pair in halves] for n in (0, 1))
+    top, *body = centred_table(tops, cells, numeric)
+    header = [top, centred_table(bottoms, cells, numeric)[0]] if two_lines else [top]
     width = max(len(top), len(title))
     for cut in reversed(cuts):
         body.insert(cut, ("- " * width)[:width])
     dashes = "-" * width
-    lines = [*[""] * 3, title.center(width), dashes, top, *([bottom] if two_lines else []), dashes]
+    lines = [*[""] * 3, title.center(width), dashes, *header, dashes]
     lines += [*(body or ["no entries".center(width)]), dashes]
     lines += [f"{label:>10}: {value}" for label, value in footer.items()]
     return "\n".join(map(printable, lines))

@@ -128,9 +128,12 @@ def _note_unmatched_names(site: Site, policy: Policy, frame: pl.DataFrame) -> No
     rule = policy.rule
     places = {"cluster": rule.cluster, "pool": rule.partitions, "group": rule.groups}
     for column, names in ((column, names) for column, names in places.items() if names):
-        seen = frame[column].drop_nulls().unique().to_list()
-        known = {*seen, *(name for name in names if name.lower() in seen and column == "cluster")}
-        for name in (name for name in names if name not in {*known, "*", "all"}):
+        for name in (name for name in names if name not in ("*", "all")):
+            if (frame[column] == name).any() or (
+                column == "cluster" and name.lower() in frame[column]
+            ):
+                continue
+            seen = frame[column].drop_nulls().unique().to_list()
             hint = nearest(name, seen) if seen else ""
             noun = "partition" if column == "pool" else column
             said = f"{policy.name}: no job in the window is of the {noun} {name!r}."

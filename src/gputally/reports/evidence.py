@@ -21,6 +21,7 @@ from gputally.rules.frame import Schema, run_table
 from gputally.rules.history import History
 
 _FRESH_SECONDS = 600
+_SUMMARIES_AT_ONCE = 2000
 _CARD_SCHEMA: Schema = dict.fromkeys(
     ("card_util_pct", "card_mem_gib", "vacant_minutes"), pl.Float64()
 )
@@ -38,6 +39,7 @@ def history_of(site: Site, runs: Sequence[Run], *, clip_start: bool = False) -> 
         renamed_pools=site.settings.partition_renamings,
         window=site.window,
         clip=clip_start,
+        batch=None if site.source(connect) else _SUMMARIES_AT_ONCE,
     )
 
 

@@ -1,6 +1,6 @@
 """Applies a rule to runs. The report, the mail and `why` all come from here."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import polars as pl
@@ -13,11 +13,13 @@ from gputally.rules.history import History
 from gputally.rules.rule import RUNNING_JOBS, Conditions, Rule
 
 _SHARED_CARD = "it shares its card, and its own use of it is not known"
+_KEPT = ("row", "cluster", "owner", "group", "id", "gpu_hours")
+_ALWAYS = (*_KEPT, "gpus", "seconds", "missing", "whole_card", "mem_whole_card")
 _OF_THE_CARD = {"whole_card", "mem_whole_card"}
 
 
 class Verdict(Struct):
-    selected: pl.DataFrame  # Runs that meet every condition, whether or not their owner does.
+    selected: pl.DataFrame  # Which runs meet every condition, whether or not their owner does.
     owners: pl.DataFrame  # Of those runs, by rank; with the flags `listed` and `told`.
     findings: pl.DataFrame  # The selected runs of the owners who are either.
     not_judged: pl.DataFrame  # Runs that fail no condition, but leave one unknown; with `reason`.
@@ -42,8 +44,18 @@ class _Plan:
             (each.holds.is_null() for each in self.cheap if each.name == RUNNING_JOBS),
             pl.lit(False),
         )
-        possible = history.frame.filter(*(each.holds.fill_null(True) for each in self.cheap))
-        self.too_recent, self.candidates = possible.filter(recent), possible.filter(~recent)
+        # Most of the work is copying rows, so only the columns that are read are copied.
+        shown = [*rule.values().values(), *rule.owner_values().values()]
+        if (look_back := rule.look_back_seconds()) is not None:
+            shown.append(look_back)
+        self.columns = {name for each in shown for name in each.meta.root_names()}.union(
+            _ALWAYS, *(each.columns for each in self.conditions)
+        )
+        marks = history.frame.select(
+            "row", possible=_all(self.cheap).fill_null(True), recent=recent
+        ).filter("possible")
+        self.recent_rows = marks.filter("recent")["row"]
+        self.rows = marks.filter(~pl.col("recent"))["row"]
 
 
 def run_conditions(rule: Rule) -> list[Condition]:
@@ -58,7 +70,7 @@ def judge_all(rules: Sequence[Rule], history: History) -> list[Verdict]:
     """Only runs that may still be selected are measured, and in one pass for all the rules."""
     plans = [_Plan(rule, history) for rule in rules]
     whole_runs = [
-        plan.candidates["row"]
+        plan.rows
         for rule, plan in zip(rules, plans, strict=True)
         if plan.needs_figures and rule.look_back_seconds() is None
     ]
@@ -68,23 +80,27 @@ def judge_all(rules: Sequence[Rule], history: History) -> list[Verdict]:
 
 
 def _judge(rule: Rule, plan: _Plan, history: History) -> Verdict:
-    measured = plan.candidates
-    if plan.needs_figures:
-        measured = history.with_figures(measured, rule.look_back_seconds())
+    def with_figures(part: pl.DataFrame, names: Collection[str]) -> pl.DataFrame:
+        if not plan.needs_figures:
+            return part
+        return history.with_figures(part, rule.look_back_seconds(), names)
+
+    measured = with_figures(history.at(plan.rows, plan.columns), plan.columns)
     measured = measured.with_columns(holds=_all(plan.conditions))
     selected = measured.filter("holds").with_columns(**rule.values()).sort(rule.JOB_ORDER)
     owners = _owners(rule, selected, history.frame)
     flagged = owners.filter(pl.col("listed") | pl.col("told"))["owner"]
+    found = selected.select("row", "owner").filter(pl.col("owner").is_in(flagged.implode()))
     unknown = [
-        plan.too_recent.with_columns(reason=_reason(plan.cheap)),
-        measured.filter(pl.col("holds").is_null()).with_columns(reason=_reason(plan.conditions)),
+        history.at(plan.recent_rows, plan.columns).select(*_KEPT, reason=_reason(plan.cheap)),
+        measured.filter(pl.col("holds").is_null()).select(*_KEPT, reason=_reason(plan.conditions)),
     ]
-    kept = ["row", "cluster", "owner", "group", "id", "gpu_hours", "reason"]
+    findings = with_figures(history.at(found["row"]), USAGE_COLUMNS)
     return Verdict(
-        selected=selected,
+        selected=selected.select(_KEPT),
         owners=owners,
-        findings=selected.filter(pl.col("owner").is_in(flagged.implode())),
-        not_judged=pl.concat(each.select(kept) for each in unknown).sort("row"),
+        findings=findings.with_columns(**rule.values()),
+        not_judged=pl.concat(unknown).sort("row"),
     )
 
 
@@ -99,7 +115,7 @@ def _owners(rule: Rule, selected: pl.DataFrame, frame: pl.DataFrame) -> pl.DataF
     )
     if type(rule).among_others is not Rule.among_others:
         started = (pl.col("phase") != Phase.WAITING.value) & (pl.col("elapsed_seconds") > 0)
-        owners = rule.among_others(owners, frame.filter(started & _all(_set(rule.places()))))
+        owners = rule.among_others(owners, frame.lazy().filter(started & _all(_set(rule.places()))))
     return (
         owners.sort(rule.RANK_BY, "owner", descending=[True, False], nulls_last=True)
         .with_row_index("rank", 1)

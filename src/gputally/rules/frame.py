@@ -7,8 +7,8 @@ from typing import Any
 import polars as pl
 
 from gputally.analysis.figures import Figures, figures_of
-from gputally.analysis.purpose import purpose_of
-from gputally.model.runs import Run
+from gputally.analysis.purpose import Purpose, purpose_of
+from gputally.model.runs import Phase, Run
 from gputally.model.units import SECONDS_PER_HOUR, SECONDS_PER_MINUTE
 from gputally.model.usage import Usage
 from gputally.rules.conditions import Quantity
@@ -17,6 +17,7 @@ FRAME_VERSION = 1  # Raise it with any change to the columns: the store keeps th
 
 _TEXT, _NUMBER, _FLAG = pl.String(), pl.Float64(), pl.Boolean()
 Schema = dict[str, pl.DataType]
+_WORDS = {each: each.value for each in (*Phase, *Purpose)}  # Polars is slow to read an enum.
 
 _COPIED: Schema = {
     **dict.fromkeys("cluster id container owner group name qos state".split(), _TEXT),
@@ -46,8 +47,10 @@ def _table(columns: Mapping[str, list[Any]], schema: Schema) -> pl.DataFrame:
 
 def run_table(runs: Sequence[Run]) -> pl.DataFrame:
     columns = {name: list(map(attrgetter(name), runs)) for name in _COPIED}
-    columns["phase"] = list(map(str, map(attrgetter("phase"), runs)))
-    columns["purpose"] = list(map(str, map(purpose_of, runs)))
+    # A pod counts in physical cards, as in `workloads`. A job's MIG instance is 1, as in sacct.
+    columns["gpus"] = [run.cards or run.gpus if run.container else run.gpus for run in runs]
+    columns["phase"] = [_WORDS[run.phase] for run in runs]
+    columns["purpose"] = [_WORDS[purpose] for purpose in map(purpose_of, runs)]
     columns["pool"] = [",".join(run.pools) or None for run in runs]
     columns["nodes"] = [",".join(run.nodes) or None for run in runs]
     columns["node_count"] = [len(run.nodes) or run.node_count for run in runs]
@@ -75,6 +78,11 @@ def rounded(value: pl.Expr, decimals: int = 0) -> pl.Expr:
 def hours_of(amount: pl.Expr) -> pl.Expr:
     """Summed in seconds, which are exact, so that a sum equal to a threshold meets it."""
     return (amount * pl.col("seconds")).sum().round(6) / SECONDS_PER_HOUR
+
+
+def median(values: pl.Expr) -> pl.Expr:
+    """Halfway between the middle two, to the last bit, which can decide how it is rounded."""
+    return (values.quantile(0.5, "lower") + values.quantile(0.5, "higher")) / 2
 
 
 def _util(figure: str) -> Quantity:

@@ -1,6 +1,6 @@
 """The runs that rules judge, with their figures, each of which is fetched at most once."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Self
 
 import polars as pl
@@ -25,11 +25,13 @@ class History:
         renamed_pools: Mapping[str, str] | None = None,
         window: Window | None = None,
         clip: bool = False,
+        batch: int | None = None,
     ) -> None:
         """`table` has RUN_SCHEMA, and FIGURE_SCHEMA too where figures are known already.
 
         A job counts with its whole time, or with `clip` from the window's start. A pod may live
-        for months, so it counts only within the window. Ratios are never cut.
+        for months, so it counts only within the window. Ratios are never cut. `batch` is
+        the most runs to measure at once, which saves memory where a call costs nothing itself.
         """
         start, elapsed = pl.col("started_at"), pl.col("elapsed_seconds")
         outside = pl.lit(0.0)
@@ -45,11 +47,12 @@ class History:
         )
         self._runs_at = runs_at
         self._measure = measure
+        self._batch = batch
         self._figures: dict[float | None, pl.DataFrame] = {}
         if "devices" in table.columns:
             whole = ~IS_POD | (pl.col("seconds") == elapsed)
-            known = table.filter(pl.col("devices").is_not_null(), whole)
-            self._figures[None] = known.select("row", *FIGURE_SCHEMA)
+            known = table.lazy().filter(pl.col("devices").is_not_null(), whole)
+            self._figures[None] = known.select("row", *FIGURE_SCHEMA).collect()
 
     @classmethod
     def of(
@@ -60,36 +63,59 @@ class History:
         renamed_pools: Mapping[str, str] | None = None,
         window: Window | None = None,
         clip: bool = False,
+        batch: int | None = None,
     ) -> Self:
         def runs_at(rows: Sequence[int]) -> list[Run]:
             return [runs[row] for row in rows]
 
         table = run_table(runs)
-        return cls(table, runs_at, measure, renamed_pools=renamed_pools, window=window, clip=clip)
+        return cls(
+            table,
+            runs_at,
+            measure,
+            renamed_pools=renamed_pools,
+            window=window,
+            clip=clip,
+            batch=batch,
+        )
 
     def runs(self, rows: Sequence[int] | None = None) -> list[Run]:
         return self._runs_at(self.frame["row"].to_list() if rows is None else rows)
+
+    def at(self, rows: pl.Series, only: Collection[str] | None = None) -> pl.DataFrame:
+        """Those rows of the frame, in that order, with all of its columns or only some."""
+        names = [name for name in self.frame.columns if only is None or name in only]
+        return self.frame.select(names)[self.frame["row"].search_sorted(rows)]
 
     def figures(self, rows: pl.Series, last_seconds: float | None = None) -> pl.DataFrame:
         """Of at least those rows, in no order."""
         known = self._figures.get(last_seconds)
         new = rows if known is None else rows.filter(~rows.is_in(known["row"].implode()))
         if known is None or len(new):
-            runs = self._runs_at(new.to_list()) if len(new) else []
-            usages = self._measure(runs, last_seconds) if runs else []
-            fresh = new.to_frame("row").hstack(usage_frame(runs, usages))
-            known = fresh if known is None else pl.concat([known, fresh])
+            parts = [] if known is None else [known]
+            for some in new.to_frame("row").iter_slices(self._batch or len(new) or 1):
+                runs = self._runs_at(some["row"].to_list())
+                parts.append(some.hstack(usage_frame(runs, self._measure(runs, last_seconds))))
+            known = pl.concat(
+                parts or [new.to_frame("row").hstack(usage_frame([], []))], rechunk=True
+            )
             self._figures[last_seconds] = known
         return known
 
-    def with_figures(self, part: pl.DataFrame, last_seconds: pl.Expr | None = None) -> pl.DataFrame:
+    def with_figures(
+        self,
+        part: pl.DataFrame,
+        last_seconds: pl.Expr | None = None,
+        only: Collection[str] = FIGURE_SCHEMA,
+    ) -> pl.DataFrame:
         """`part` is some rows of the frame. `last_seconds` is null for a whole run."""
+        names = ["row", *(name for name in FIGURE_SCHEMA if name in only)]
         if last_seconds is None or part.is_empty():
-            figures = self.figures(part["row"])
+            figures = self.figures(part["row"]).select(names)
         else:
             groups = part.select("row", last=last_seconds).group_by("last")
             figures = pl.concat(
-                rows.drop("last").join(self.figures(rows["row"], last), on="row")
+                rows.drop("last").join(self.figures(rows["row"], last).select(names), on="row")
                 for (last,), rows in groups
             )
         return part.join(figures, on="row", how="left", maintain_order="left")

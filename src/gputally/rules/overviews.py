@@ -38,7 +38,8 @@ def _usage(*keys: str, within: int) -> Callable[[History, float], pl.DataFrame]:
 
     def rows(history: History, now: float) -> pl.DataFrame:
         sums = (
-            history.frame.filter(_RAN)
+            history.frame.lazy()
+            .filter(_RAN)
             .group_by(keys)
             .agg(
                 users=pl.col("owner").n_unique(),
@@ -46,6 +47,7 @@ def _usage(*keys: str, within: int) -> Callable[[History, float], pl.DataFrame]:
                 cpu=rounded(hours_of(pl.col("cpus"))),
                 gpu=rounded(hours_of(pl.col("gpus"))),
             )
+            .collect()
         )
         shares = {}
         for name in ("cpu", "gpu"):
@@ -77,14 +79,15 @@ def _longest_queued(history: History, now: float) -> pl.DataFrame:
 
 def _largest(runs: pl.DataFrame, key: str) -> pl.DataFrame:
     """Each owner's first run with the most of `key`; the top ones of those."""
-    ordered = runs.drop_nulls(key).sort(key, "row", descending=[True, False])
-    firsts = ordered.unique("owner", keep="first")
+    largest = runs.filter(pl.col(key) == pl.col(key).max().over("owner"))
+    firsts = largest.unique("owner", keep="first")
     return firsts.sort(key, "owner", descending=[True, False]).head(TOP)
 
 
 def _most(key: str, efficiency: pl.Expr) -> Callable[[History, float], pl.DataFrame]:
     def rows(history: History, now: float) -> pl.DataFrame:
-        largest = _largest(history.frame.filter(_RAN, pl.col(key) > 0), key)
+        sizes = history.frame.lazy().filter(_RAN, pl.col(key) > 0).select("row", "owner", key)
+        largest = history.at(_largest(sizes.collect(), key)["row"])
         return history.with_figures(largest).with_columns(efficiency=efficiency, code=_CODE)
 
     return rows
@@ -103,7 +106,8 @@ _COUNTED = {"COM": "COM", "CLD": "CLD", "F": "F", "RUN": "R", "OOM": "OOM", "TO"
 
 def _jobs_overview(history: History, now: float) -> pl.DataFrame:
     return (
-        history.frame.filter(_RAN)
+        history.frame.lazy()
+        .filter(_RAN)
         .with_columns(code=_CODE)
         .group_by("cluster", "owner")
         .agg(
@@ -117,6 +121,7 @@ def _jobs_overview(history: History, now: float) -> pl.DataFrame:
         )
         .sort("jobs", "owner", "cluster", descending=[True, False, False])
         .head(TOP)
+        .collect()
     )
 
 

@@ -116,7 +116,7 @@ class Rule(Reach, frozen=True, kw_only=True):
         """Aggregates of an owner's selected runs, beside `jobs`, `gpu_hours` and `rank`."""
         return {}
 
-    def among_others(self, owners: pl.DataFrame, started: pl.DataFrame) -> pl.DataFrame:
+    def among_others(self, owners: pl.DataFrame, started: pl.LazyFrame) -> pl.DataFrame:
         """Adds what takes all the owners to know. `started` is every run in `places`."""
         return owners
 
@@ -149,7 +149,7 @@ class Rule(Reach, frozen=True, kw_only=True):
         hosts = list(expand_hosts(",".join(self.nodelist)))
         on_hosts = pl.col("nodes").str.split(",").list.eval(pl.element().is_in(hosts)).list.all()
         # Slurm keeps a cluster's name in lower case, however it was written.
-        in_clusters = pl.col("cluster").str.to_lowercase().is_in([*map(str.lower, self.cluster)])
+        in_clusters = pl.col("cluster").is_in([*self.cluster, *map(str.lower, self.cluster)])
         wanted, unwanted = self.partitions, self.excluded_partitions
         only, but = self.selector, self.excluded_selector
         # A pod need not have a priority class or a node group, and a card has no account.
@@ -160,7 +160,9 @@ class Rule(Reach, frozen=True, kw_only=True):
         )
 
         def in_pools(names: tuple[str, ...]) -> pl.Expr:
-            """A card's node may be in several."""
+            if self.JUDGES is Subject.RUNS:
+                return pool.value.is_in(list(names))
+            # A card's node may be in several.
             return ("," + pool.value + ",").str.contains_any([f",{name}," for name in names])
 
         return [

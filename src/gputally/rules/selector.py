@@ -14,7 +14,8 @@ _TERM = re.compile(
 
 def matching(selector: str) -> pl.Expr:
     """Over the frame's `labels`. Raises ValueError if the selector cannot be read."""
-    terms, place = [], 0
+    terms: list[pl.Expr] = []
+    place = 0
     while place < len(selector) or not terms:
         if not (term := _TERM.match(selector, place)):
             raise ValueError(

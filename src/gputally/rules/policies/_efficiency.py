@@ -61,12 +61,13 @@ class LowEfficiency(TopOwnersRule, frozen=True, kw_only=True):
             "pools": pl.col("pool").drop_nulls().unique().sort().str.join(","),
         }
 
-    def among_others(self, owners: pl.DataFrame, started: pl.DataFrame) -> pl.DataFrame:
+    def among_others(self, owners: pl.DataFrame, started: pl.LazyFrame) -> pl.DataFrame:
         hours = pl.col("all_hours")
         everyone = (
             started.group_by("owner")
             .agg(all_hours=hours_of(self.ASKED))
             .with_columns(proportion_pct=rounded(100 * hours / hours.sum()), owners=pl.len())
+            .collect()
         )
         return owners.join(everyone, on="owner", how="left").with_columns(
             measured_share=pl.when(hours > 0).then(pl.col("exact_hours") / hours),

@@ -83,10 +83,10 @@ class ExcessiveTime(TopOwnersRule, frozen=True, kw_only=True):
             "unused_hours": unused,
             "overall_ratio": used / (used + unused),
             "mean_ratio": pl.col("time_ratio").mean(),
-            "median_ratio": pl.col("time_ratio").median(),
+            "median_ratio": frame.median(pl.col("time_ratio")),
         }
 
-    def among_others(self, owners: pl.DataFrame, started: pl.DataFrame) -> pl.DataFrame:
+    def among_others(self, owners: pl.DataFrame, started: pl.LazyFrame) -> pl.DataFrame:
         return owners.with_columns(used_rank=pl.col("used_hours").rank("min", descending=True))
 
     def owner_conditions(self) -> Conditions:

@@ -84,10 +84,10 @@ class ExcessCpuMemory(TopOwnersRule, frozen=True, kw_only=True):
             "cpu_hours": frame.hours_of(pl.col("cpus")),
             "overall_ratio": frame.hours_of(_USED) / frame.hours_of(_ASKED),
             "mean_ratio": pl.col("host_mem_ratio").mean(),
-            "median_ratio": pl.col("host_mem_ratio").median(),
+            "median_ratio": frame.median(pl.col("host_mem_ratio")),
         }
 
-    def among_others(self, owners: pl.DataFrame, started: pl.DataFrame) -> pl.DataFrame:
+    def among_others(self, owners: pl.DataFrame, started: pl.LazyFrame) -> pl.DataFrame:
         asked = pl.col("unused_tb_hours") + pl.col("used_tb_hours")
         ratios = pl.col("overall_ratio", "mean_ratio", "median_ratio")
         return owners.with_columns(rounded(ratios, 2), proportion=asked / asked.sum())

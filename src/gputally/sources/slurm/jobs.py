@@ -63,9 +63,9 @@ def parse_jobs(records: Records, cluster: str | None, remarks: Remarks) -> list[
         records.parsed("partition", values.words),
         records.parsed("qos", values.word),
         records.parsed("state", _state),
-        records.parsed("submit", values.instant),
-        records.parsed("start", values.instant),
-        records.parsed("end", values.instant),
+        records.instants("submit"),
+        records.instants("start"),
+        records.instants("end"),
         records.parsed("elapsedraw", values.whole)
         if "elapsedraw" in records
         else records.parsed("elapsed", values.duration_seconds),
@@ -148,7 +148,7 @@ def _allocation(text: str) -> tuple[Tres, tuple[Grant, ...], float | None]:
 def _finish(runs: list[Run], records: Records) -> None:
     """What only some records need: array ids, waiting jobs' requests, forecast times."""
     restarts = records.parsed("restarts", values.whole)
-    eligible = records.parsed("eligible", values.instant)
+    eligible = records.instants("eligible")
     node_counts = records.parsed("nodes", values.least_count)
     for row, run in enumerate(runs):
         run.restarts, run.eligible_at = restarts[row] or 0, eligible[row]

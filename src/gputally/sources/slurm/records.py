@@ -6,8 +6,11 @@ from functools import cache
 from typing import Self, TypeVar
 
 from gputally.model.remarks import Remarks
+from gputally.sources.slurm.values import instant
 
 T = TypeVar("T")
+
+_EPOCH_DIGITS = 10
 
 # Our name: the other spellings of sacct, squeue, sinfo and scontrol, in headers and in options.
 _SPELLINGS = {
@@ -75,6 +78,20 @@ class Records:
         if faults:
             self.damaged |= {row: faults[text] for row, text in enumerate(texts) if text in faults}
         return list(map(values.__getitem__, texts))
+
+    def instants(self, name: str) -> list[float | None]:
+        """Times seldom repeat, so plain epoch seconds are read without `parsed`."""
+        texts = self.text(name)
+        plain: list[float | None] = [
+            int(text) or None if len(text) == _EPOCH_DIGITS and text.isdecimal() else None
+            for text in texts
+        ]
+        rows = [row for row, at in enumerate(plain) if at is None] if name in self else []
+        others = Records({name: [texts[row] for row in rows]}, len(rows), self.origin)
+        for row, at in zip(rows, others.parsed(name, instant), strict=True):
+            plain[row] = at
+        self.damaged |= {rows[place]: fault for place, fault in others.damaged.items()}
+        return plain
 
     def keeping(self, rows: Iterable[int]) -> "Records":
         kept = list(rows)
