@@ -3,7 +3,7 @@ import math
 import pytest
 
 from tests.advice_text import CPU_ONLY, PRICES, SLICED, WHOLE, job, node, sacct
-from tests.slurm_text import HOUR
+from tests.slurm_text import HOUR, NOW
 
 # At 10%: the load at 36%, 0.92 * 0.36 ** 2.545, is 0.19 of that utilisation.
 LOAD = 0.92 * 0.36**2.545 / 0.36 * 0.1
@@ -137,6 +137,18 @@ def test_no_gpu_only_if_it_never_used_one(advise):
     assert only(advise(job(1, utils=[0], mems=[6])))["target"] != "no GPU"
 
 
+def test_an_idle_job_is_not_sent_to_another_model(advise):
+    nodes = WHOLE + node("t1", "gpu:t4:4", "small")
+    assert "end it" in only(advise(job(1, utils=[0.9, 0.9]), nodes=nodes))["caveat"]
+
+
+def test_nobody_is_sent_to_another_platform(advise):
+    nodes = WHOLE + node("r1", "gpu:mi250x:4", "amd")
+    assert (
+        only(advise(job(1), nodes=nodes, config="prices: {a100: 2, mi250x: 0.1}"))["change"] is None
+    )
+
+
 def test_several_working_gpus_are_never_sent_to_slices(advise):
     assert only(advise(job(1, utils=[10, 10])))["action"] == "no change"
 
@@ -226,3 +238,27 @@ def test_impossible_descriptions_are_refused(ask, arguments, message):
     outcome = described(ask, *arguments)
     assert outcome.status == 2
     assert message in outcome.stderr
+
+
+def test_the_mail_and_job_give_the_same_advice(advise, ask):
+    jobs = [job(1, hours=30), job(2, hours=30, mems=[20], utils=[30])]
+    change = only(advise(*jobs))["change"]
+    assert "a100_3g.40gb" in change  # The flagged job alone would fit the smallest.
+    saved = [sacct(*jobs), WHOLE + SLICED]
+    config = "gpu-model-too-powerful: {gpu_util_threshold: 20}\nemail-domain-name: example.org"
+    assert f"\n{change}\n" in ask("alerts", "--preview", saved=saved, config=config).stderr
+    assert ask("job", "1", saved=saved).rows("advice")[0]["change"] == change
+
+
+def test_the_store_gives_the_same_advice(advise, ask):
+    jobs = [job(n, name=f"n{n % 3}", start=NOW - 30 * n * HOUR, utils=[9 * n]) for n in range(1, 6)]
+    jobs.append(job(9, start=NOW - 170 * HOUR))  # The window cuts it.
+    window = ["--since", str(NOW - 168 * HOUR), "--until", str(NOW)]
+    saved = [sacct(*jobs), WHOLE + SLICED]
+    ask("collect", "--once", "--store", "s.db", "--cluster", "della", saved=saved)
+    direct, stored = (
+        ask("rightsize", *window, *source, saved=own).rows("advice")
+        for source, own in (([], saved), (["--store", "s.db"], []))
+    )
+    assert len(direct) == 4
+    assert stored == [pytest.approx(row) for row in direct]

@@ -55,6 +55,10 @@ class Offer(Struct, kw_only=True):
         return self.hardware.usable_gib / self.sharers
 
     @property
+    def pool_name(self) -> str | None:
+        return self.pool.name if self.pool else None
+
+    @property
     def name(self) -> str:
         name = self.model or self.hardware.name
         return name if self.sharers == 1 else f"1/{self.sharers} of {name} ({self.sharing})"

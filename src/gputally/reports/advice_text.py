@@ -108,7 +108,7 @@ def _advisors(site: Site) -> Callable[[str | None], Advisor]:
     @cache
     def of_cluster(cluster: str | None) -> Advisor:
         query = RunQuery(window=site.window, clusters=(cluster,) if cluster else ())
-        return Advisor(Survey(site, site.history(query, required=False), site.window))
+        return Advisor(Survey.of_runs(site, site.history(query, required=False), site.window))
 
     return of_cluster
 

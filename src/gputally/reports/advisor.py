@@ -1,7 +1,7 @@
 """One piece of advice for each workload. `rightsize`, `job` and the mail all show these."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache, cached_property, partial
 
 from msgspec import Struct
@@ -41,7 +41,7 @@ class Advice(Struct, kw_only=True, gc=False):
 
     @property
     def saved_cost(self) -> float | None:
-        per_hour = self.choice and self.choice.saved_per_hour
+        per_hour = self.choice.saved_per_hour if self.choice else None
         return None if per_hour is None else per_hour * self.need.hours
 
 
@@ -50,7 +50,26 @@ class Advisor:
         self.survey = survey
         self._chooser = cache(self._new_chooser)
 
-    def advise(self, need: Need) -> Advice:
+    def advise(self, needs: Iterable[Need]) -> list[Advice]:
+        advices = list(map(self._advise, needs))
+        changing = [(each, each.choice) for each in advices if each.choice and each.choice.changes]
+        runs = self.survey.runs_at([advice.need.row for advice, _ in changing])
+        for (advice, choice), run in zip(changing, runs, strict=True):
+            nodes = self.survey.market(run.system, advice.need.cluster).nodes
+            change = Change(
+                run=run,
+                origin=nodes.get(run.nodes[0]) if run.nodes else None,
+                offer=choice.offer,
+                pool=choice.pool,
+                gpus=choice.gpus,
+                cpus=choice.cpus,
+                host_mem_gib=choice.host_mem_gib,
+                limit_seconds=choice.limit_seconds,
+            )
+            advice.change = wording(run.system).change_text(change)
+        return advices
+
+    def _advise(self, need: Need) -> Advice:
         survey = self.survey
         market = survey.market(need.system, need.cluster)
         now = hardware_now(need, market)
@@ -84,18 +103,6 @@ class Advisor:
             advice.target, advice.target_wait_seconds = "no GPU", None
         elif choice.gpus:
             advice.target = _amount(choice.gpus * need.nodes, name)
-        run = survey.runs[need.row]
-        change = Change(
-            run=run,
-            origin=market.nodes.get(run.nodes[0]) if run.nodes else None,
-            offer=choice.offer,
-            pool=choice.pool,
-            gpus=choice.gpus,
-            cpus=choice.cpus,
-            host_mem_gib=choice.host_mem_gib,
-            limit_seconds=choice.limit_seconds,
-        )
-        advice.change = wording(need.system).change_text(change)
         return advice
 
     def for_runs(self, runs: Sequence[Run]) -> list[Advice]:
@@ -105,11 +112,12 @@ class Advisor:
         wanted = with_untyped_pool(survey.table[rows]).select(SHAPE).rows()
         families = dict.fromkeys(shape[:2] for shape in wanted)
         needs = (need for family in families for need in survey.families.get(family, ()))
-        return [self.advise(need) for need in needs if need.shape in wanted]
+        return self.advise(need for need in needs if need.shape in wanted)
 
     @cached_property
     def _rows(self) -> dict[object, int]:
-        return {run.key: row for row, run in enumerate(self.survey.runs)}
+        runs = self.survey.runs_at(range(self.survey.table.height))
+        return {run.key: row for row, run in enumerate(runs)}
 
     @cached_property
     def _waits(self) -> Waits:
@@ -140,7 +148,7 @@ def advisor_of(site: Site, runs: Sequence[Run], *, with_waits: bool) -> Advisor:
     history = site.history(query, required=False) if started else []
     known = {run.key for run in history}
     history += [run for run in started if run.key not in known]
-    return Advisor(Survey(site, history, window, set(map(family_of, started))))
+    return Advisor(Survey.of_runs(site, history, window, set(map(family_of, started))))
 
 
 def _amount(count: float | None, name: str, sharing: str = Sharing.NONE) -> str:

@@ -105,8 +105,8 @@ def _variants(entry: Entry, changes: Sequence[str]) -> list[tuple[Entry, str]]:
         if canonical(key) not in fields or fields[canonical(key)].encode_name not in choices
     }
     variants = []
-    for values in product(*choices.values()):
-        chosen = dict(zip(choices, values, strict=True))
+    for combination in product(*choices.values()):
+        chosen = dict(zip(choices, combination, strict=True))
         setting = " ".join(f"{key}={value}" for key, value in chosen.items())
         written = kept | {key: Value("--set", value) for key, value in chosen.items()}
         place = f"{entry.place} with {setting}" if setting else entry.place
@@ -177,8 +177,7 @@ def _result(trial: Trial, passes: list[float], window: Window) -> Row:
     stopping = isinstance(trial.policy.rule, CancelZeroGpuJobs)
     for deed in stops if stopping else trial.deeds:
         step = int(_CHART_STEPS * (deed.at - window.start) / max(window.seconds, 1))
-        charted[max(0, min(step, _CHART_STEPS - 1))] += deed.recovered_gpu_hours if stopping else 1
-    figures = {
+        charted[max(0, min(step, _CHART_STEPS - 1))] += (deed.recovered_gpu_hours or 0) if stopping else 1figures = {
         "people_mailed": len({deed.owner for deed in trial.deeds}),
         "mails": len({(deed.owner, deed.at, deed.action) for deed in trial.deeds}),
         "jobs_flagged": len(trial.flagged),

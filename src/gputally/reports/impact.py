@@ -15,7 +15,7 @@ from gputally.model.errors import UsageError
 from gputally.model.report import Column, Kind, Report, Row, Table
 from gputally.model.runs import Run
 from gputally.model.scheduler import RunQuery
-from gputally.model.units import SECONDS_PER_DAY, SECONDS_PER_HOUR, duration_text
+from gputally.model.units import SECONDS_PER_DAY, SECONDS_PER_HOUR, counted, duration_text
 from gputally.model.usage import SERIES_STEPS, Usage
 from gputally.model.window import Window
 from gputally.reports.measure import measure
@@ -67,7 +67,8 @@ def impact_report(
     end = min(site.window.end, site.now) if site.window else site.now
     first = min((at for each in notices.values() for at in each.values()), default=end)
     start = max(min(first, end) - 2 * period, end - LONGEST_SECONDS)
-    window = Window(site.window.start if site.window and site.settings.since else start, end)
+    start = site.window.start if site.window and site.settings.since else start
+    window = Window(min(end, max(start, site.stored.collected.start if site.stored else 0)), end)
     rule_rows, owner_rows = [], []
     if notices:
         shares = _Shares(site, window)
@@ -90,10 +91,17 @@ def impact_report(
             brief_caption=f"--table owners lists all {len(owner_rows):,}.",
         ),
     ]
-    headline = " ".join(f"{row['rule']}: {row['verdict']}." for row in rule_rows) or (
-        "No notice is in the logs under violation-logs-path, so there is nothing to judge."
-    )
+    headline = _headline(rule_rows)
     return site.report("impact", "Impact of notices", tables, window=window, headline=headline)
+
+
+def _headline(rows: list[Row]) -> str:
+    if not rows:
+        return "No notice is in the logs under violation-logs-path, so there is nothing to judge."
+    said = [f"{row['rule']}: {row['verdict']}." for row in rows if row["verdict"] != TOO_LITTLE]
+    if unjudged := len(rows) - len(said):
+        said.append(f"There is {TOO_LITTLE} to judge {counted(unjudged, 'rule')}.")
+    return " ".join(said)
 
 
 class _Shares:
@@ -107,8 +115,8 @@ class _Shares:
         # A long run may lie on both sides of a notice, so its readings are kept apart in time.
         long = [run for run in runs if (run.elapsed_seconds or 0) > SECONDS_PER_DAY]
         short = [run for run in runs if (run.elapsed_seconds or 0) <= SECONDS_PER_DAY]
-        usages = measure(site, long, window=window, hosts=False, series_window=window)
-        usages += measure(site, short, hosts=False)
+        usages = measure(site, long, window=window, hosts=False, finer=False, series_window=window)
+        usages += measure(site, short, hosts=False, finer=False)
         pieces = [
             piece
             for run, usage in zip(long + short, usages, strict=True)

@@ -54,7 +54,7 @@ def mig_plan_report(site: Site, time_limit_seconds: float = 30) -> Report:
             "mig-plan needs the list of nodes. Add --from with the output of "
             "`scontrol -a -d show node` or `kubectl get nodes -o json`."
         )
-    survey = Survey(site, _with_queue(site, snapshots), site.window)
+    survey = Survey.of_runs(site, _with_queue(site, snapshots), site.window)
     window = _window_of(survey)
     cases = [case for snapshot in snapshots for case in _cases(survey, snapshot, window)]
     seconds = time_limit_seconds / max(1, sum(bool(wishes) for _, _, wishes in cases))
@@ -68,7 +68,7 @@ def mig_plan_report(site: Site, time_limit_seconds: float = 30) -> Report:
             "Now and planned, jobs go wherever `rightsize` would let them; unmeasured ones keep "
             "what they asked for. The replay is first come, first served, without quotas."
         )
-    if not all(plan.finished for _, plan in plans):
+    if any(not plan.finished and (plan.gap is None or plan.gap > 0.01) for _, plan in plans):
         site.remarks.note("The solver ran out of time. A longer --time-limit may do better.")
     tables = [
         Table(name="plan", title="Plan", columns=_PLAN_COLUMNS, rows=rows),
@@ -111,7 +111,8 @@ def _cases(
         pl.col("gpus") >= 1,
     )
     market = survey.market(snapshot.system, next(iter(table["cluster"]), snapshot.cluster))
-    holders, wishes = defaultdict(list), defaultdict(list)
+    holders = defaultdict(list)
+    wishes: defaultdict[object, list[Wish]] = defaultdict(list)
     for holder in holders_of(market):
         holders[kind_of(holder.card)].append(holder)
     needs = {need.shape: need for need in survey.needs}

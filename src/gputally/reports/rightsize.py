@@ -8,7 +8,6 @@ from gputally.model.amounts import total_of_known
 from gputally.model.errors import SourceError
 from gputally.model.report import Column, Kind, Report, Row, Table
 from gputally.model.runs import Phase
-from gputally.model.scheduler import RunQuery
 from gputally.model.units import counted
 from gputally.reports.advice_text import label_of, sentences, slowdown_text
 from gputally.reports.advisor import Advice, Advisor, advisor_of
@@ -27,14 +26,14 @@ _HOURS = Column("gpu_hours", Kind.DECIMAL, "GPU-hours")
 
 
 def rightsize_fleet(site: Site, owners: Sequence[str] = (), groups: Sequence[str] = ()) -> Report:
-    survey = Survey(site, site.history(RunQuery(window=site.window)), site.window)
+    survey = Survey.of_window(site)
     advisor = Advisor(survey)
     needs = [
         need
         for need in survey.needs
         if (not owners or need.owner in owners) and (not groups or need.group in groups)
     ]
-    advices = [advisor.advise(need) for need in needs]
+    advices = advisor.advise(needs)
     changed = sorted((each for each in advices if each.change), key=_rank)
     table = _advice_table(changed, survey, one=False)
     if len(changed) > ROWS_SHOWN:
@@ -92,12 +91,13 @@ def _headline(count: int, changed: list[Advice], survey: Survey) -> str:
     if not count:
         return "No workload held a GPU in this window. Widen it with --since."
     saving = [each for each in changed if not _for_speed(each)]
-    hours = sum(each.saved_gpu_hours for each in saving)
+    # A move to a slower model takes more hours of a cheaper card, which only money can weigh.
+    hours = sum(max(0, each.saved_gpu_hours) for each in saving)
     cost = total_of_known(each.saved_cost for each in saving)
-    parts = [f"{hours:,.0f} GPU-hours"] if hours >= 1 else []
-    parts += [f"{cost:,.0f} {survey.prices.currency}"] if cost and cost >= 1 else []
-    said = f"{len(saving):,} of {counted(count, 'workload')} could do with less"
-    said += f", which would have saved {' and '.join(parts)}." if parts else "."
+    parts = [f"saved {cost:,.0f} {survey.prices.currency}"] if cost and cost >= 1 else []
+    parts += [f"freed {hours:,.0f} GPU-hours outright"] if hours >= 1 else []
+    said = f"{len(saving):,} of {counted(count, 'workload')} could cost less"
+    said += f", which would have {' and '.join(parts)}." if parts else "."
     faster = len(changed) - len(saving)
     return said + (f" {faster:,} would finish sooner on a larger card." if faster else "")
 
@@ -166,7 +166,7 @@ def _row(advice: Advice) -> Row:
 
 
 def _left_tables(advices: list[Advice], *, shown: bool) -> list[Table]:
-    rows = [
+    rows: list[Row] = [
         _about(each) | {"reason": each.choice.why_kept if each.choice else each.need.doubt}
         for each in advices
     ]

@@ -28,7 +28,7 @@ def rightsize_described(site: Site, model: str, activity: Activity, mem_gib: flo
         price = prices.of(hardware.name, at=site.now)
         if price and price.indicative:
             site.remarks.note("Costs rest on public clouds' list prices, and are indicative.")
-        return price and price.per_hour * hardware.compute_share
+        return price.per_hour * hardware.compute_share if price else None
 
     def fits(target: Hardware) -> bool | None:
         if target.usable_gib >= now.usable_gib or target == Hardware(now.card, *whole):

@@ -1,10 +1,11 @@
 """The window's GPU runs and what the clusters offer: what rightsize and mig-plan both rest on."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cache, cached_property, partial
 from importlib import import_module
-from typing import Protocol, cast
+from itertools import compress
+from typing import Protocol, Self, cast
 
 import polars as pl
 
@@ -15,10 +16,13 @@ from gputally.model.advice import AdviceSettings, Change, NodeLayout
 from gputally.model.cards import Hardware
 from gputally.model.fleet import Snapshot, Stock
 from gputally.model.runs import Phase, Run
+from gputally.model.scheduler import RunQuery
 from gputally.model.window import Window
 from gputally.reports.measure import measure
 from gputally.reports.prices import price_list
 from gputally.reports.site import Site
+
+_FAMILY = pl.col("family")
 
 
 class Wording(Protocol):
@@ -42,29 +46,40 @@ class Survey:
     def __init__(
         self,
         site: Site,
-        runs: Sequence[Run],
         window: Window | None,
-        families: set[str] | None = None,
+        table: pl.DataFrame,
+        runs_at: Callable[[Sequence[int]], list[Run]],
+        families: Collection[str] | None = None,
     ) -> None:
-        """With `families`, the other runs are not measured: they give only waits and offers."""
+        """`table` is an advice_table, with a `row` for `runs_at`. Only `families` are measured."""
         self.site = site
         self.window = window
+        self.table = table
+        self.runs_at = runs_at
         self.settings = site.config.section("advice", AdviceSettings)
         self.prices = price_list(site)
         self.used_list_prices = False
-        self.runs = [run for run in runs if wants_gpus(run)]
-        rows = [
-            row
-            for row, run in enumerate(self.runs)
-            if run.phase is not Phase.WAITING and (families is None or family_of(run) in families)
-        ]
-        usages = measure(site, [self.runs[row] for row in rows], window=window) if rows else []
-        by_row = dict(zip(rows, usages, strict=True))
-        table = advice_table(self.runs, [by_row.get(row) for row in range(len(self.runs))])
-        self.table = table.with_row_index("row")
-        self._measured = self.table if families is None else self.table[rows]
+        self._measured = table if families is None else table.filter(_FAMILY.is_in(list(families)))
         self.market = cache(self._market)
         self.price = cache(self._price)
+
+    @classmethod
+    def of_runs(
+        cls,
+        site: Site,
+        runs: Sequence[Run],
+        window: Window | None,
+        families: Collection[str] | None = None,
+    ) -> Self:
+        """The runs of other families give only waits and offers."""
+        own = [run for run in runs if wants_gpus(run)]
+        table = _measured_table(site, own, window, families).with_row_index("row")
+        return cls(site, window, table, lambda rows: [own[row] for row in rows], families)
+
+    @classmethod
+    def of_window(cls, site: Site) -> Self:
+        query = RunQuery(window=site.window)
+        return cls.of_runs(site, site.history(query), site.window)
 
     @cached_property
     def needs(self) -> list[Need]:
@@ -109,4 +124,15 @@ class Survey:
         priced = partial(self.prices.of, at=self.site.now, cluster=cluster, pool=pool)
         price = priced(model) or (priced(hardware.name) if hardware else None)
         self.used_list_prices |= bool(price and price.indicative)
-        return price and price.per_hour
+        return price.per_hour if price else None
+
+
+def _measured_table(
+    site: Site, runs: Sequence[Run], window: Window | None, families: Collection[str] | None = None
+) -> pl.DataFrame:
+    wanted = [
+        run.phase is not Phase.WAITING and (families is None or family_of(run) in families)
+        for run in runs
+    ]
+    usages = iter(measure(site, list(compress(runs, wanted)), window=window) if any(wanted) else ())
+    return advice_table(runs, [next(usages) if each else None for each in wanted])

@@ -32,12 +32,13 @@ FULL_CARD = (
 UNKNOWN_MODEL = "its GPU model is not in the catalogue; name it under advice.cards in the config"
 NOTHING_CHEAPER = "nothing cheaper here has the memory and the speed"
 
+MOSTLY_IDLE = "it sits idle nearly all the time, so end it when it is not in use"
 _OLDER_CARD = "That card has no BF16 or TF32: check that the program runs without them."
 _SERVING_KINDS = ("Deployment", "InferenceService", "RayService", "LeaderWorkerSet", "Rollout")
 _FULL = 0.88  # vLLM takes 90% of the memory, and TensorFlow nearly all.
 _THREE_QUARTERS = (0.74, 0.78)  # JAX.
 _EXPONENT = FITTED.tflops_exponent
-_BUSY_PCT = 85
+_IDLE_PCT, _BUSY_PCT = 2, 85
 _WORTH_A_LARGER_CARD = 0.8
 _SPARE_CORES = 2  # Only the mean is known, and data loading comes in bursts.
 _SPARE_HOST_MEMORY = 1.25
@@ -104,7 +105,8 @@ class Chooser:
         if choice.gpus == 0:
             return choice
         full = may_reserve_memory(need.fullness)
-        choice.why_kept = FULL_CARD if full else NOTHING_CHEAPER if now else UNKNOWN_MODEL
+        usual = MOSTLY_IDLE if need.util_pct < _IDLE_PCT else NOTHING_CHEAPER
+        choice.why_kept = FULL_CARD if full else usual if now else UNKNOWN_MODEL
         if now:
             self._move(need, siblings, choice, now, per_node, price)
         return choice
@@ -119,9 +121,9 @@ class Chooser:
         price: float | None,
     ) -> None:
         count = per_node * need.nodes
-        options = []
+        options: list[tuple[float, float, int, Offer, Slowdown, float | None]] = []
         for offer, slowdown in self._that_would_do(need, siblings, choice, now, per_node):
-            theirs = self._pricing(offer.model, offer.pool and offer.pool.name, offer.hardware)
+            theirs = self._pricing(offer.model, offer.pool_name, offer.hardware)
             # Without prices, a card counts as dearer by as much as it is faster.
             dearness = (
                 theirs / price
@@ -139,7 +141,7 @@ class Chooser:
         *_, offer, slowdown, theirs = best
         choice.offer, choice.gpus, choice.slowdown = offer, per_node, slowdown
         choice.cards, choice.why_kept, choice.for_speed = count * offer.cards, None, not cheaper
-        choice.pool = offer.pool and offer.pool.name
+        choice.pool = offer.pool_name
         choice.limit_seconds = _new_limit(need, slowdown, offer.pool)
         older = now.card.has_bf16 and not offer.hardware.card.has_bf16 and not slowdown.is_measured
         choice.caveat = _OLDER_CARD if older else _plateau(need, now)
@@ -161,7 +163,8 @@ class Chooser:
             fits = (not full and wanted_gib <= kind.mem_gib) or (
                 no_smaller and need.mem_peak_gib <= kind.mem_gib
             )
-            if not fits or not (whole or one_gpu) or (kind.hardware == now and kind.sharers == 1):
+            suits = need.util_pct >= _IDLE_PCT if whole else one_gpu
+            if not fits or not suits or (kind.hardware == now and kind.sharers == 1):
                 continue
             slowdown = measured_ratio(need, siblings, kind)
             if slowdown is None and kind.hardware.card.platform == now.card.platform:
@@ -176,7 +179,7 @@ class Chooser:
                 and _has_room(offer.pool, offer.node, need, choice, seconds)
             ]
             if roomy:
-                own = (offer for offer in roomy if offer.pool and offer.pool.name == need.pool)
+                own = (offer for offer in roomy if offer.pool_name == need.pool)
                 yield next(own, roomy[0]), slowdown
 
     def _pool_without_gpus(self, need: Need, choice: Choice) -> str | None:
@@ -205,7 +208,7 @@ def measured_ratio(need: Need, siblings: Sequence[Need], offer: Offer) -> Slowdo
     """From the workload's own finished runs on both: the ratio of geometric means."""
     if need.finished < 2 or len(siblings) < 2 or offer.sharers > 1:
         return None
-    kind = (offer.model, None if offer.model else offer.pool and offer.pool.name, offer.sharing)
+    kind = (offer.model, None if offer.model else offer.pool_name, offer.sharing)
     for other in siblings:
         there = (other.model, other.untyped_pool, other.sharing) == kind
         if there and other.finished >= 2 and (other.gpus, other.nodes) == (need.gpus, need.nodes):

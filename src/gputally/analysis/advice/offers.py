@@ -51,9 +51,9 @@ class Market:
         self._names = {stock.model for stock in stocks} | {seen["model"] for seen in self._seen}
         self.hardware = cache(self._hardware)
         self.unknown: set[str] = set()  # Models that are on offer and not in the catalogue.
-        offers: dict[tuple[object, ...], Offer] = {}
+        offers: dict[tuple[str, Hardware, str | None, str | None], Offer] = {}
         for offer in self._listed() if self.nodes else self._remembered():
-            key = (offer.name, offer.hardware, offer.scheme, offer.pool and offer.pool.name)
+            key = (offer.name, offer.hardware, offer.scheme, offer.pool_name)
             if key not in offers or _room(offer) > _room(offers[key]):
                 offers[key] = offer
         kinds = defaultdict(list)

@@ -124,7 +124,7 @@ class _Program:
     def solve(self, seconds: float) -> Any:
         highspy = require_solver()
         solver = highspy.Highs()
-        options = {"output_flag": False, "time_limit": float(seconds), "mip_rel_gap": 1e-6}
+        options = {"output_flag": False, "time_limit": float(seconds), "mip_rel_gap": 1e-4}
         for name, value in options.items():
             solver.setOptionValue(name, value)
         model = highspy.HighsLp()
