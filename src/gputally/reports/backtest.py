@@ -177,7 +177,10 @@ def _result(trial: Trial, passes: list[float], window: Window) -> Row:
     stopping = isinstance(trial.policy.rule, CancelZeroGpuJobs)
     for deed in stops if stopping else trial.deeds:
         step = int(_CHART_STEPS * (deed.at - window.start) / max(window.seconds, 1))
-        charted[max(0, min(step, _CHART_STEPS - 1))] += (deed.recovered_gpu_hours or 0) if stopping else 1figures = {
+        charted[max(0, min(step, _CHART_STEPS - 1))] += (
+            (deed.recovered_gpu_hours or 0) if stopping else 1
+        )
+    figures = {
         "people_mailed": len({deed.owner for deed in trial.deeds}),
         "mails": len({(deed.owner, deed.at, deed.action) for deed in trial.deeds}),
         "jobs_flagged": len(trial.flagged),
