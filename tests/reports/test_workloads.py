@@ -78,6 +78,19 @@ def test_a_card_without_samples_is_not_idle(ask):
     assert workload["coverage_pct"] <= 50
 
 
+@pytest.mark.parametrize(("second_gib", "silent_gib"), [(32, 32), (16, None)])
+def test_a_silent_node_has_the_memory_of_its_like_if_they_agree(ask, second_gib, silent_gib):
+    objects = [node(name, {GPU: 1}, {f"{GPU}.product": "V100"}) for name in ("a", "b", "silent")]
+    lines = [
+        (metric, card(name, 0), value)
+        for name, gib in (("a", 32), ("b", second_gib))
+        for metric, value in ((USED, 0), (FREE, gib * 1024))
+    ]
+    rows = ask([*objects, pod("cpu")], lines, "nodes").rows("nodes")
+    assert [row["mem_total_gib"] for row in rows] == [32, second_gib, silent_gib]
+    assert rows[2]["mem_used_gib"] is None
+
+
 def hami(*pods):
     cards = [{"id": each["UUID"], "devmem": 40960, "health": True} for each in (A, B)]
     register = {"hami.io/node-nvidia-register": json.dumps(cards)}

@@ -1,9 +1,10 @@
 """Each node's capacity, what is requested of it and what is used, in physical cards."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gputally.analysis.workloads import Part
 from gputally.model.amounts import times, total, total_of_known
@@ -103,6 +104,37 @@ def grants_by_place(parts: Iterable[Part]) -> dict[Place, list[tuple[Grant, floa
     return grants
 
 
+def with_memory(
+    nodes: Sequence[tuple[str | None, Node]], uses: Mapping[Place, Sequence[DeviceUse]]
+) -> list[tuple[str | None, Node]]:
+    """From the scheduler, else from the cards, else from the like nodes if they all agree."""
+
+    def kind(cluster: str | None, node: Node) -> object:
+        return cluster, node.pools, tuple((each.model, each.total) for each in node.stocks)
+
+    sizes = [_memory_gib(node, uses.get((cluster, node.name), ())) for cluster, node in nodes]
+    alike: defaultdict[object, set[float]] = defaultdict(set)
+    for (cluster, node), gib in zip(nodes, sizes, strict=True):
+        if gib and all(each.model for each in node.stocks):
+            alike[kind(cluster, node)].add(round(gib, 1))
+    usual = {key: min(found) for key, found in alike.items() if len(found) == 1}
+    return [
+        (cluster, replace(node, gpu_mem_gib=gib or usual.get(kind(cluster, node))))
+        for (cluster, node), gib in zip(nodes, sizes, strict=True)
+    ]
+
+
+def _cards(node: Node) -> float | None:
+    return node.cards or total(times(each.total, each.cards_each) for each in node.stocks)
+
+
+def _memory_gib(node: Node, uses: Sequence[DeviceUse]) -> float | None:
+    told = node.gpu_mem_gib or total(times(each.total, each.mem_gib) for each in node.stocks)
+    if told is None and uses and total(use.cards for use in uses) == _cards(node):
+        return total(use.mean(Reading.MEM_TOTAL_GIB) for use in uses)
+    return told
+
+
 def occupancy_of(
     node: Node,
     grants: Sequence[tuple[Grant, float]],
@@ -116,10 +148,7 @@ def occupancy_of(
         """A gap may be a time when the node did not exist, so it is not filled with the mean."""
         return min(1, use.seconds[reading] / window.seconds) if window else 1
 
-    gpus = node.cards or total(times(each.total, each.cards_each) for each in node.stocks)
-    memory = node.gpu_mem_gib or total(times(each.total, each.mem_gib) for each in node.stocks)
-    if memory is None and uses and total(use.cards for use in uses) == gpus:
-        memory = total(use.mean(Reading.MEM_TOTAL_GIB) for use in uses)
+    gpus, memory = _cards(node), node.gpu_mem_gib
     gib_per_card = memory / gpus if memory and gpus else None
     # A pod that cannot be read is a problem of its own, and does not blank its node.
     counted = [(g, weight) for g, weight in grants if g.gpus is not None and (g.node or not now)]

@@ -172,7 +172,7 @@ def _nodes_table(nodes: list[Located], occupancies: dict[Place, Occupancy], tota
         Column("node"),
         Column("group", shown=False),
         *_kinds(rows),
-        Column("spot", Kind.FLAG, shown=any(row["spot"] for row in rows)),
+        Column("spot", Kind.FLAG, shown=any(row.get("spot") for row in rows)),
         Column("state"),
         *_amounts(rows),
     ]

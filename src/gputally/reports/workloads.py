@@ -95,7 +95,7 @@ def reads_saved_telemetry(site: Site) -> bool:
 def measured_parts(
     site: Site, runs: Sequence[Run], window: Window | None, *, averaged: bool
 ) -> list[Part]:
-    usages = measure(site, runs, window=window, hosts=False)
+    usages = measure(site, runs, window=window, hosts=False, finer=False)
     parts = [
         part_of(run, usage, window, site.now, averaged=averaged)
         for run, usage in zip(runs, usages, strict=True)
