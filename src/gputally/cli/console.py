@@ -18,13 +18,27 @@ from gputally.render.arrange import chosen_table, sorted_by
 from gputally.render.text import printable, printable_lines
 
 if TYPE_CHECKING:
+    from logging import Logger
+
     from rich.progress import Progress, TaskID
 
 PROGRESS_AFTER_SECONDS = 1.0
 
 
-def say(message: str) -> None:
-    print(f"gputally: {printable_lines(message)}", file=sys.stderr)
+_loggers: list["Logger"] = []  # Holds one once messages are JSON.
+
+
+def use_json_logs() -> None:
+    from gputally.cli.logs import log_as_json
+
+    _loggers[:] = [log_as_json()]
+
+
+def say(message: str, *, failure: bool = False) -> None:
+    for logger in _loggers:
+        (logger.error if failure else logger.info)("%s", message)
+    if not _loggers:
+        print(f"gputally: {printable_lines(message)}", file=sys.stderr)
 
 
 def wants_colour(stream: TextIO | None = None) -> bool:
@@ -73,7 +87,7 @@ def show(report: Report, settings: Settings, stream: TextIO | None = None) -> No
         for note in [*(["The data is simulated."] if report.simulated else []), *report.notes]:
             say(note)
     for problem in report.problems:
-        say(f"{problem.source}: {printable(problem.message)}")
+        say(f"{problem.source}: {printable(problem.message)}", failure=True)
 
 
 @contextmanager

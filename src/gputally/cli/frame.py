@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from gputally.cli.console import progress_bar, say, show
+from gputally.cli.console import progress_bar, say, show, use_json_logs
 from gputally.compat.shield_names import ALERTS, UNUSED_KEYS
 from gputally.config.load import Config, load_config
 from gputally.model.errors import SourceError
@@ -40,6 +40,7 @@ _COMMON: dict[str, dict[str, Any]] = {
     "--table": {"metavar": "NAME", "help": "Show only this table, in full; picks the CSV."},
     "--sort": {"metavar": "COLUMN", "help": "Order rows by it; -COLUMN is descending."},
 }
+COMMON_KEYS = tuple(flag[2:] for flag in _COMMON)
 _SHORT = {"--output": ["-o"]}
 
 
@@ -52,12 +53,33 @@ def common_options(body: Body) -> Body:
 
     @functools.wraps(body)
     def command(**arguments: Any) -> Any:
-        options = {flag[2:]: arguments.pop(flag[2:]) for flag in _COMMON}
+        options = {key: arguments.pop(key) for key in COMMON_KEYS}
         return body(functools.partial(read_config, options.pop("config"), options), **arguments)
 
     for flag, details in reversed(_COMMON.items()):
         click.option(*_SHORT.get(flag, []), flag, **details)(command)
     return command
+
+
+def make_report(
+    config: Config, body: Callable[..., Report], arguments: dict[str, Any], *, live: bool = False
+) -> Report:
+    if config.settings.server and (not live or "server" in config.named):
+        from gputally.cli.remote import fetch_report
+
+        return fetch_report(config.settings)
+    site = Site(config, progress=progress_bar, live=live)
+    site.window  # noqa: B018 - a mistyped time is refused even where it has no use
+    return body(site, **arguments)
+
+
+def start_service(config: Config) -> None:
+    """A mistake that would show only hours later stops a service now."""
+    from gputally.reports.config_check import require_valid
+
+    if config.settings.log_format == "json":
+        use_json_logs()
+    require_valid(config)
 
 
 def status_of(report: Report) -> int:
@@ -79,13 +101,7 @@ def reporting(
             watching, interval = arguments.pop("watch", False), arguments.pop("interval", 0)
 
             def make() -> Report:
-                if config.settings.server and not live:
-                    from gputally.cli.remote import fetch_report
-
-                    return fetch_report(config.settings)
-                site = Site(config, progress=progress_bar, live=live)
-                site.window  # noqa: B018 - a mistyped time is refused even where it has no use
-                return body(site, **arguments)
+                return make_report(config, body, arguments, live=live)
 
             while watching:
                 _refresh(make, config)

@@ -73,7 +73,7 @@ def run(arguments: list[str]) -> int:
         status = program.main(arguments, prog_name="gputally", standalone_mode=False)
         sys.stdout.flush()
     except GputallyError as error:
-        say(str(error))
+        say(str(error), failure=True)
         return error.exit_status
     except click.ClickException as error:
         error.show()

@@ -10,6 +10,7 @@ import click
 from msgspec.structs import replace
 
 from gputally.cli.console import say
+from gputally.cli.frame import start_service
 from gputally.cli.main import program
 from gputally.config.load import Config
 from gputally.config.settings import Secret
@@ -48,6 +49,7 @@ def serve(
 ) -> None:
     """Returns when it is told to stop. `made_up_logs`: the audit log is simulated too."""
     require_server()
+    start_service(config)
     from gputally.web.server import Server
 
     settings = config.section("serve", ServeSettings)

@@ -13,11 +13,14 @@ ReadConfig = Callable[[str | None, dict[str, Any]], Config]
 class Flags(argparse.ArgumentParser):
     """argparse and not click, because scripts may shorten a long flag."""
 
+    def __init__(self, name: str, description: str, example: str) -> None:
+        epilog = f"For example: gputally {name} {example}"
+        super().__init__(prog=f"gputally {name}", description=description, epilog=epilog)
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See `{self.prog} --help`.")
 
     def add_ours(self, *names: str) -> None:
-        """Hidden behind two dashes, where no flag of the tool that we stand in for is."""
         self.add_argument("--config", metavar="FILE", help="gputally's settings")
         self.add_argument(
             "--from", dest="saved", action="append", metavar="PATH", help="read saved output"

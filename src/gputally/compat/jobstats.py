@@ -33,7 +33,7 @@ class Answer(Struct):
 
 
 def _parser() -> Flags:
-    parser = Flags(prog="gputally jobstats", description="The jobstats command's flags and layout.")
+    parser = Flags("jobstats", "The jobstats command's flags and layout.", "1234")
     add = parser.add_argument
     add("jobs", metavar="JOBID", nargs="+")
     add("-c", "--cluster", help="the job's cluster")

@@ -39,7 +39,7 @@ _SWITCHES = {
 
 
 def _parser() -> Flags:
-    parser = Flags(prog="gputally pestat", description="pestat's flags and layout.")
+    parser = Flags("pestat", "pestat's flags and layout.", "-G -p gpu")
     add = parser.add_argument
     for flag, (name, meaning) in _SWITCHES.items():
         add(flag, dest=name, action="store_true", help=meaning)

@@ -4,9 +4,10 @@ import argparse
 from collections.abc import Callable, Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from gputally.actions.violation_log import ViolationLog
+from gputally.compat.flags import Flags
 from gputally.compat.shield_names import ALERTS, REPORTS
 from gputally.config.decode import canonical
 from gputally.config.load import Config, Entry
@@ -33,15 +34,10 @@ _OUR_OPTIONS = ("scheduler", "kubeconfig", "prometheus", "store", "fields", "tim
 ReadConfig = Callable[[str | None, dict[str, Any]], Config]
 
 
-class _Parser(argparse.ArgumentParser):
-    """argparse and not click, because cron lines may shorten a long flag."""
-
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message}. See `gputally shield --help`.")
-
-
-def _parser() -> _Parser:
-    parser = _Parser(prog="gputally shield", description="Job Defense Shield's flags and layouts.")
+def _parser() -> Flags:
+    parser = Flags(
+        "shield", "Job Defense Shield's flags and layouts.", "--gpu-model-too-powerful --email"
+    )
     for kind, names in (("alerts", _IN_ORDER), ("reports", REPORTS)):
         group = parser.add_argument_group(kind)
         parser.set_defaults(**{kind: []})

@@ -49,6 +49,7 @@ class Settings(Struct, frozen=True, kw_only=True, rename="kebab"):
     sort: str | None = None
     show_empty_reports: bool = False
     verbose: bool = False
+    log_format: Literal["text", "json"] = "text"  # Of `collect` and `serve`.
 
     # Mail
     sender: str | None = None

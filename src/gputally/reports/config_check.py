@@ -3,6 +3,8 @@
 import time
 from importlib import import_module
 
+from msgspec import Struct
+
 from gputally.config.decode import canonical
 from gputally.config.load import SECTIONS, Config, Entry
 from gputally.model.checks import Check, Status
@@ -35,9 +37,8 @@ def check_config(config: Config) -> tuple[list[Check], list[Policy]]:
         detail = f"These have no effect in gputally: {', '.join(config.ignored)}."
         checks.append(Check("unused keys", Status.WARNING, detail))
     for name in (name for name in SECTIONS if name in config.sections):
-        module, _, attribute = _SECTION_TYPES[name].partition(":")
         try:
-            settings = config.section(name, getattr(import_module(module), attribute))
+            settings = config.section(name, section_type(name))
             if name == "telemetry":
                 import_module("gputally.sources.telemetry.exporters").Tables(settings)
             checks.append(Check(name, Status.OK, "Its settings are valid."))
@@ -59,6 +60,17 @@ def _entry_check(entry: Entry) -> Check:
         remedy = f"Job Defense Shield 1.3 ignores it. Its successor is {_OLD_KEYS[old[0]]}."
         return Check(entry.name, Status.WARNING, detail, remedy)
     return Check(entry.name, Status.OK, "Its settings are valid.")
+
+
+def section_type(name: str) -> type[Struct]:
+    module, _, attribute = _SECTION_TYPES[name].partition(":")
+    declared: type[Struct] = getattr(import_module(module), attribute)
+    return declared
+
+
+def require_valid(config: Config) -> None:
+    if failed := [each for each in check_config(config)[0] if each.status is Status.FAILED]:
+        raise UsageError("\n".join(f"{each.detail} {each.remedy or ''}".strip() for each in failed))
 
 
 def failure(name: str, error: UsageError) -> Check:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import click
 
 from gputally.cli.console import progress_bar, say, show
-from gputally.cli.frame import common_options, status_of
+from gputally.cli.frame import common_options, start_service, status_of
 from gputally.config.load import Config
 from gputally.model.errors import SourceError
 from gputally.model.report import Report, Row
@@ -28,6 +28,7 @@ def command(load: Callable[[], Config], once: bool) -> int:
     from gputally.reports.collect import collect_once, collect_until
 
     config = load()
+    start_service(config)
 
     def new_site() -> Site:
         site = Site(config, progress=progress_bar, live=True)
@@ -52,13 +53,14 @@ class PassLog:
 
     def tell(self, outcome: Report | SourceError) -> None:
         if isinstance(outcome, SourceError):
-            lines = [str(outcome)]
+            lines = failures = [str(outcome)]
         else:
             lines = [f"{row['cluster']}: {_progress(row)}" for row in outcome.tables[0].rows]
-            lines += [f"{each.source}: {each.message}" for each in outcome.problems] + outcome.notes
+            failures = [f"{each.source}: {each.message}" for each in outcome.problems]
+            lines += failures + outcome.notes
         for line in lines:
             if line not in self._said:
-                say(line)
+                say(line, failure=line in failures)
         self._said = set(lines)
 
 

@@ -6,7 +6,7 @@ import click
 
 from gputally.cli.console import say, show
 from gputally.cli.frame import DONE_IN_PART, common_options
-from gputally.config.load import Config
+from gputally.config.load import SECTIONS, Config
 from gputally.config.settings import Settings
 from gputally.model.checks import Status
 from gputally.model.errors import UsageError
@@ -78,6 +78,26 @@ def check(load: Callable[[], Config]) -> int:
     for each in failed if settings.output != "table" else ():
         say(f"{each.detail} {each.remedy or ''}")
     return UsageError.exit_status if failed else 0
+
+
+@command.command("schema")
+def schema() -> None:
+    """Print the config's JSON Schema, for an editor's completion and checks.
+
+    \b
+    gputally config schema > gputally.schema.json
+    """
+    import json
+
+    from gputally.compat.shield_names import UNUSED_KEYS
+    from gputally.config.schema import config_schema
+    from gputally.reports.config_check import section_type
+    from gputally.rules import RULE_NAMES
+    from gputally.rules.rule import rule_type
+
+    sections = {name: section_type(name) for name in SECTIONS}
+    rules = {name: rule_type(name) for name in RULE_NAMES}
+    click.echo(json.dumps(config_schema(sections, rules, UNUSED_KEYS), indent=1))
 
 
 def _output_options() -> Settings:

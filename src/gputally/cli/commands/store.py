@@ -14,7 +14,11 @@ def command() -> None:
 @command.command("status")
 @reporting(live=True)
 def status(site: Site) -> Report:
-    """What the store holds, how old it is, and who is collecting."""
+    """What the store holds, how old it is, and who is collecting.
+
+    \b
+    gputally store status --store gputally.db
+    """
     return status_report(site)
 
 

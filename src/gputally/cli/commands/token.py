@@ -55,7 +55,11 @@ def create(
 @command.command("list")
 @common_options
 def list_(load: Callable[[], Config]) -> None:
-    """List the tokens, without their secrets."""
+    """List the tokens, without their secrets.
+
+    \b
+    gputally token list
+    """
     config = load()
     table = Table(
         name="tokens",
@@ -71,7 +75,11 @@ def list_(load: Callable[[], Config]) -> None:
 @click.argument("name")
 @common_options
 def revoke(load: Callable[[], Config], name: str) -> None:
-    """End a token, and every session begun with it. A running server obeys at once."""
+    """End a token, and every session begun with it. A running server obeys at once.
+
+    \b
+    gputally token revoke prometheus
+    """
     _tokens(load()).revoke(name)
     say(f"Revoked {name}.")
 

@@ -1,0 +1,212 @@
+"""The reports as Python functions. Each is its command, and never sends or changes anything."""
+
+import inspect
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, TypedDict, Unpack
+
+import click
+import polars as pl
+
+from gputally.cli.frame import COMMON_KEYS, make_report, read_config
+from gputally.cli.main import program
+from gputally.model.errors import UsageError
+from gputally.model.remarks import Problem
+from gputally.model.report import Report
+from gputally.render.frames import as_frame
+from gputally.render.page import as_html
+from gputally.render.terminal import Terminal
+
+Path = str | os.PathLike[str]
+Names = str | Sequence[str]
+
+
+class Sources(TypedDict, total=False):
+    """The commands' common options. `saved` is --from."""
+
+    config: Path
+    scheduler: str
+    cluster: Names
+    kubeconfig: Path
+    prometheus: str
+    scrape: Names
+    saved: Path | Sequence[Path]
+    fields: str
+    store: Path
+    server: str
+    since: str | datetime
+    until: str | datetime
+    timeout: float
+
+
+@dataclass(frozen=True, repr=False)
+class Result:
+    """`result["nodes"]` is a table, with the columns of the command's JSON."""
+
+    name: str
+    as_of: datetime
+    window: tuple[datetime, datetime] | None
+    tables: dict[str, pl.DataFrame]
+    totals: dict[str, dict[str, Any]]
+    problems: list[Problem]  # Not empty where a source or a record failed: the rest still counts.
+    notes: list[str]
+    simulated: bool
+    _report: Report
+
+    def __getitem__(self, table: str) -> pl.DataFrame:
+        return self.tables[table]
+
+    def __repr__(self) -> str:
+        problems = "".join(f"{each.source}: {each.message!r}\n" for each in self.problems)
+        return Terminal().render(self._report) + problems
+
+    def _repr_html_(self) -> str:
+        from html import escape
+
+        # In a frame of its own, so that its style sheet leaves the notebook alone.
+        page = escape(as_html(self._report))
+        return f'<iframe sandbox srcdoc="{page}" style="width:100%;height:36rem;border:0"></iframe>'
+
+
+def free(
+    *,
+    partition: Names = (),
+    nodelist: Names = (),
+    model: Names = (),
+    fit: str | None = None,
+    **sources: Unpack[Sources],
+) -> Result:
+    """Which GPUs are free, and who holds the rest."""
+    return _ask("free", (), sources, partition=partition, nodelist=nodelist, model=model, fit=fit)
+
+
+def job(id: str | int, **sources: Unpack[Sources]) -> Result:
+    """What one job or workload did with its GPUs."""
+    return _ask("job", id, sources)
+
+
+def gpus(*, nodelist: Names = (), model: Names = (), **sources: Unpack[Sources]) -> Result:
+    """What each GPU is doing now, and for whom."""
+    return _ask("gpus", (), sources, nodelist=nodelist, model=model)
+
+
+def workloads(
+    *,
+    group: Names = (),
+    owner: Names = (),
+    partition: Names = (),
+    model: Names = (),
+    sharing: Names = (),
+    **sources: Unpack[Sources],
+) -> Result:
+    """What each workload asks for and uses: now, or in a window."""
+    filters = {"group": group, "owner": owner, "partition": partition, "model": model}
+    return _ask("workloads", (), sources, sharing=sharing, **filters)
+
+
+def nodes(
+    *, group: str | None = None, node: str | None = None, **sources: Unpack[Sources]
+) -> Result:
+    """Capacity, requested and used, per node group and node."""
+    return _ask("nodes", (), sources, group=group, node=node)
+
+
+def ledger(*, by: str = "cluster", every: str | None = None, **sources: Unpack[Sources]) -> Result:
+    """Where every GPU-hour went, and what it cost."""
+    return _ask("ledger", (), sources, by=by, every=every)
+
+
+def health(*, nodelist: Names = (), **sources: Unpack[Sources]) -> Result:
+    """Which cards are sick, since when, and whose jobs it hit."""
+    return _ask("health", (), sources, nodelist=nodelist)
+
+
+def alerts(rules: Names = (), **sources: Unpack[Sources]) -> Result:
+    """The jobs that break the config's rules. It is always a dry run."""
+    return _ask("alerts", rules, sources)
+
+
+def why(id: str | int, *, rule: Names = (), **sources: Unpack[Sources]) -> Result:
+    """Each rule's conditions for one job, with value and threshold."""
+    return _ask("why", id, sources, rule=rule)
+
+
+def rightsize(
+    id: str | int | None = None,
+    *,
+    model: str | None = None,
+    util: float | None = None,
+    mem_gib: float | None = None,
+    power: float | None = None,
+    mem_util: float | None = None,
+    **sources: Unpack[Sources],
+) -> Result:
+    """The cheapest GPU that would do: for a workload, for the fleet, or for a described job."""
+    described = {"util": util, "mem_gib": mem_gib, "power": power, "mem_util": mem_util}
+    return _ask("rightsize", id, sources, model=model, **described)
+
+
+def mig_plan(*, time_limit: float | None = None, **sources: Unpack[Sources]) -> Result:
+    """How many cards to partition, and into which layouts."""
+    return _ask("mig-plan", (), sources, time_limit=time_limit)
+
+
+def backtest(rule: str, *, set: Names = (), **sources: Unpack[Sources]) -> Result:
+    """What a rule would have done over the stored history. `set` is `KEY=V1,V2`."""
+    return _ask("backtest", rule, sources, set=set)
+
+
+def impact(rules: Names = (), **sources: Unpack[Sources]) -> Result:
+    """Whether the notices worked."""
+    return _ask("impact", rules, sources)
+
+
+def _ask(name: str, arguments: object, sources: Sources, **options: object) -> Result:
+    """Through the command's own parser, so that the two cannot come to differ."""
+    if unknown := sources.keys() - Sources.__annotations__.keys():
+        raise TypeError(f"{name}() got an unexpected keyword argument {unknown.pop()!r}")
+    words = [
+        f"--{'from' if key == 'saved' else key.replace('_', '-')}={text}"
+        for key, value in {**sources, **options}.items()
+        for text in _texts(value)
+    ]
+    command = program.get_command(click.Context(program), name)
+    assert command
+    assert command.callback
+    try:
+        context = command.make_context(name, [*words, "--", *_texts(arguments)])
+    except click.ClickException as error:
+        raise UsageError(error.format_message()) from None
+    values = {key: each for key, each in context.params.items() if key not in ("watch", "interval")}
+    common = {key: values.pop(key) for key in COMMON_KEYS}
+    with context:
+        config = read_config(common.pop("config"), common)
+        return _result(make_report(config, inspect.unwrap(command.callback), values))
+
+
+def _texts(value: object) -> list[str]:
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return [text for each in value for text in _texts(each)]
+    if isinstance(value, datetime):
+        return [value.isoformat()]
+    return [] if value is None else [str(value)]
+
+
+def _result(report: Report) -> Result:
+    def instant(seconds: float) -> datetime:
+        return datetime.fromtimestamp(seconds, UTC)
+
+    window = report.window
+    return Result(
+        name=report.name,
+        as_of=instant(report.as_of),
+        window=(instant(window.start), instant(window.end)) if window else None,
+        tables={table.name: as_frame(table) for table in report.tables},
+        totals={table.name: table.total for table in report.tables if table.total},
+        problems=report.problems,
+        notes=report.notes,
+        simulated=report.simulated,
+        _report=report,
+    )
