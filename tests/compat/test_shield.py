@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.labs.support import wait_until
 from tests.slurm_text import HOUR, NOW, PAGE_ENTRY, js1, row, sacct
 
 JOBS = sacct(*(row(n, "ann.lee") for n in range(101, 105)), row(7, "bob"))
@@ -92,3 +93,18 @@ def test_the_cron_line_on_a_real_history(slurm, smtp, tmp_path):
         )
     assert smtp.recipients == ["ann@example.org", "admin@example.org"]
     assert "9001,9003" in (tmp_path / "alert.log").read_text()
+
+
+def test_running_jobs_are_measured_in_the_prometheus_of_jobstats(
+    slurm, prometheus, gputally, tmp_path
+):
+    job = slurm.start_job("games", "-p a100 --gres=gpu:1")
+    (tmp_path / "config.py").write_text(f"PROM_SERVER = '{prometheus.url}'\n")
+    entry = "gpu_util_threshold: 20, include_running_jobs: true"
+    config = f"jobstats-config-path: .\ngpu-model-too-powerful: {{{entry}}}"
+    (tmp_path / "config.yaml").write_text(config)
+    try:
+        asked = "nothing in the telemetry ties a GPU to it"
+        wait_until(lambda: asked in gputally("shield", ALERT, env=slurm.env).stdout, "its query")
+    finally:
+        slurm.end_job(job)

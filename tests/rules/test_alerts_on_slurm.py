@@ -4,7 +4,9 @@ import csv
 
 import pytest
 
-from tests.slurm_text import HOUR, row, sacct, spread
+from tests.analysis.simulated import reply
+from tests.labs.prometheus import card, series
+from tests.slurm_text import HOUR, NOW, row, sacct, spread
 
 FLAGGED, PASSED_OVER, NOT_JUDGED = "flagged", "passed over", "not judged"
 RUNNING = {"State": "RUNNING", "End": "Unknown", "AdminComment": ""}
@@ -273,3 +275,17 @@ def test_without_a_config_the_defaults_report_and_never_send(ask, smtp):
     assert found == {("gpu-model-too-powerful", "1"), ("zero-util-gpu-hours", "2")}
     refused = ask("alerts", "--send", saved=saved, config=smtp.config)
     assert (refused.status, smtp.messages) == (2, [])
+
+
+def test_w20_a_running_job_without_samples_costs_only_itself(ask):
+    def running(number, host):
+        own = {"JobName": "interactive", "NodeList": host, "Start": NOW - 3 * HOUR}
+        return row(number, seconds=3 * HOUR, columns=RUNNING | own)
+
+    labels = card("n1", 0, hpc_job="1")
+    # It worked for its first hour. Its mean since the start would hide that it then stopped.
+    busy = series("DCGM_FI_DEV_GPU_UTIL", labels, NOW - 3 * HOUR, [80] * 60 + [0] * 180, 60)
+    saved = [sacct(running(1, "n1"), running(2, "n2")), reply([busy])]
+    outcome = ask("alerts", "--until", str(NOW), saved=saved, config=IDLE)
+    tables = [[each["id"] for each in outcome.rows(name)] for name in ("findings", "not_judged")]
+    assert (outcome.status, tables) == (0, [["1"], ["2"]])

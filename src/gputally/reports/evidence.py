@@ -1,6 +1,6 @@
 """What the rules judge: runs with their figures, cards in use, and faults."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -74,6 +74,14 @@ def usages(site: Site, runs: Sequence[Run], last_seconds: float | None) -> list[
 
 
 def stray_cards(site: Site) -> History:
+    return _history(site, _strays, _CARD_SCHEMA)
+
+
+def faults(site: Site) -> History:
+    return _history(site, _faults, _FAULT_SCHEMA)
+
+
+def _strays(site: Site) -> Rows:
     """Those that `gpus` calls in use and not allocated."""
     from gputally.model.readings import Reading
     from gputally.model.telemetry import Query
@@ -101,10 +109,10 @@ def stray_cards(site: Site) -> History:
             if vacated is not None:
                 vacant = (site.now - vacated.get(row["node"], 0)) / SECONDS_PER_MINUTE
             rows.append((run, (row["util_pct"], row["mem_used_gib"], vacant)))
-    return _history(site, rows, _CARD_SCHEMA)
+    return rows
 
 
-def faults(site: Site) -> History:
+def _faults(site: Site) -> Rows:
     from gputally.analysis.roster import Roster
     from gputally.reports.health import examine
 
@@ -121,7 +129,7 @@ def faults(site: Site) -> History:
             snapshots = [listed.snapshot] if listed else []
             rows.append((_stand_in(name, node, device.cluster, device.model, snapshots), told))
             rows += [(hit.run, told) for hit in examined.tenancy.hit_by(finding) if hit.run]
-    return _history(site, rows, _FAULT_SCHEMA)
+    return rows
 
 
 def _vacated_at(site: Site) -> dict[str, float] | None:
@@ -160,7 +168,10 @@ def _stand_in(
     return run
 
 
-def _history(site: Site, rows: Rows, schema: Schema) -> History:
+def _history(site: Site, read: Callable[[Site], Rows], schema: Schema) -> History:
+    rows: Rows = []
+    with site.remarks.tolerating("telemetry"):
+        rows = read(site)
     runs = [run for run, _ in rows]
     table = run_table(runs).hstack(pl.DataFrame([more for _, more in rows], schema, orient="row"))
     return History(

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import polars as pl
 
@@ -17,6 +17,10 @@ class Condition:
     threshold: object
     holds: pl.Expr
     if_unknown: str  # Why a run is not judged where `holds` is null.
+    applies: pl.Expr | None = None  # `why` shows it only for these runs.
+
+    def only_for(self, runs: pl.Expr) -> "Condition":
+        return replace(self, holds=~runs | self.holds, applies=runs)
 
     @property
     def columns(self) -> set[str]:

@@ -129,14 +129,15 @@ def _owners(rule: Rule, selected: pl.DataFrame, frame: pl.DataFrame) -> pl.DataF
 def explain(rule: Rule, history: History) -> list[list[Explained]]:
     """Every condition for every run, with none skipped."""
     measured = history.with_figures(history.frame, rule.look_back_seconds())
-    columns = [
-        (each, measured.with_columns(v=each.value, h=each.holds, r=_reason([each]))["v", "h", "r"])
-        for each in run_conditions(rule)
-    ]
-    return [
-        [Explained(condition, *results.row(row)) for condition, results in columns]
-        for row in range(measured.height)
-    ]
+    explained: list[list[Explained]] = [[] for _ in range(measured.height)]
+    for each in run_conditions(rule):
+        applies = True if each.applies is None else each.applies
+        results = measured.select(
+            "row", applies=applies, value=each.value, holds=each.holds, reason=_reason([each])
+        )
+        for own, (_, shown, *result) in zip(explained, results.iter_rows(), strict=True):
+            own += [Explained(each, *result)] if shown else []
+    return explained
 
 
 def owner_conditions(rule: Rule) -> list[Condition]:

@@ -97,6 +97,7 @@ def _memory(figure: str | pl.Expr) -> Quantity:
 
 
 IS_POD = pl.col("container").is_not_null()
+SERVES = pl.col("purpose") == Purpose.SERVING.value
 SHARED_CARD = pl.col("whole_card") | pl.col("mem_whole_card")
 HOURS = pl.col("seconds") / SECONDS_PER_HOUR
 GPU_HOURS = pl.col("gpus") * pl.col("seconds") / SECONDS_PER_HOUR

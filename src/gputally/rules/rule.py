@@ -8,7 +8,6 @@ from typing import Annotated, ClassVar
 import polars as pl
 from msgspec import Meta
 
-from gputally.analysis.purpose import Purpose
 from gputally.model.exemptions import Exemption
 from gputally.model.hostlist import expand_hosts
 from gputally.model.runs import Phase
@@ -195,7 +194,6 @@ class Rule(Reach, frozen=True, kw_only=True):
         phase, running, least = pl.col("phase"), self.judges_running(), self.serving_min_run_time
         holding = (phase == Phase.HOLDING.value) & (frame.IS_POD if running is None else running)
         wording = {True: "running or ended", False: "ended", None: "ended, or a running pod"}
-        serves = pl.col("purpose") == Purpose.SERVING.value
         return [
             *self.places(),
             *self.people(),
@@ -208,12 +206,7 @@ class Rule(Reach, frozen=True, kw_only=True):
                 .when(phase == Phase.WAITING.value)
                 .then(False),
             ),
-            frame.MINUTES.testing(
-                "serving_min_run_time",
-                ">=, if serving",
-                least,
-                ~serves | (frame.MINUTES.value >= least),
-            )
+            frame.MINUTES.at_least("serving_min_run_time", least).only_for(frame.SERVES)
             if least
             else None,
         ]

@@ -2,13 +2,10 @@ from typing import ClassVar
 
 import polars as pl
 
-from gputally.analysis.purpose import Purpose
 from gputally.model.units import Gib
 from gputally.rules import frame
 from gputally.rules.policies._idle import Idle, Stretch
 from gputally.rules.rule import Conditions
-
-_SERVES = pl.col("purpose") == Purpose.SERVING.value
 
 
 class GpuMemoryWithoutCompute(Idle, frozen=True, kw_only=True):
@@ -35,13 +32,14 @@ class GpuMemoryWithoutCompute(Idle, frozen=True, kw_only=True):
 
     def stretch_minutes(self) -> pl.Expr:
         longer = float(max(self.serving_idle_minutes, self.idle_minutes))
-        return pl.when(_SERVES).then(longer).otherwise(float(self.idle_minutes))
+        return pl.when(frame.SERVES).then(longer).otherwise(float(self.idle_minutes))
 
     def conditions(self) -> Conditions:
-        minutes, least = frame.ELAPSED_MINUTES, self.serving_idle_minutes
-        old_enough = ~_SERVES | (minutes.value >= least)
+        old_enough = frame.ELAPSED_MINUTES.at_least(
+            "serving_idle_minutes", self.serving_idle_minutes
+        )
         return [
-            minutes.testing("serving_idle_minutes", ">=, if serving", least, old_enough),
+            old_enough.only_for(frame.SERVES),
             *self.idleness(),
             frame.GPU_MEM_HELD_GIB.at_least("min_gpu_mem", self.min_gpu_mem),
         ]
