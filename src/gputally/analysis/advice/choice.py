@@ -17,6 +17,7 @@ from gputally.analysis.advice.predictor import (
     with_neighbours,
 )
 from gputally.analysis.advice.student import t_quantile
+from gputally.analysis.purpose import Purpose
 from gputally.model.advice import AdviceSettings, Offer
 from gputally.model.cards import Hardware
 from gputally.model.fleet import Node, Pool
@@ -34,7 +35,6 @@ NOTHING_CHEAPER = "nothing cheaper here has the memory and the speed"
 
 MOSTLY_IDLE = "it sits idle nearly all the time, so end it when it is not in use"
 _OLDER_CARD = "That card has no BF16 or TF32: check that the program runs without them."
-_SERVING_KINDS = ("Deployment", "InferenceService", "RayService", "LeaderWorkerSet", "Rollout")
 _FULL = 0.88  # vLLM takes 90% of the memory, and TensorFlow nearly all.
 _THREE_QUARTERS = (0.74, 0.78)  # JAX.
 _EXPONENT = FITTED.tflops_exponent
@@ -68,7 +68,9 @@ class Choice(Struct, kw_only=True, gc=False):
 
 
 def activity_of(need: Need) -> Activity:
-    return Activity(need.util_pct, need.power_watts, need.mem_util_pct, need.kind in _SERVING_KINDS)
+    return Activity(
+        need.util_pct, need.power_watts, need.mem_util_pct, need.purpose == Purpose.SERVING
+    )
 
 
 def may_reserve_memory(fullness: float | None) -> bool:

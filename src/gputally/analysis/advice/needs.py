@@ -26,7 +26,7 @@ class Need(Struct, gc=False):
     owner: str | None
     group: str | None
     id: str
-    kind: str
+    purpose: str
     name: str | None
     container: str | None
     pool: str | None
@@ -91,7 +91,7 @@ def needs_of(table: pl.DataFrame, window: Window | None, settings: AdviceSetting
             log_seconds=log_seconds,
         )
     )
-    latest = "row system owner group workload kind name container pool cards cpus host_mem_gib"
+    latest = "row system owner group workload purpose name container pool cards cpus host_mem_gib"
     shapes = runs.group_by(SHAPE).agg(
         pl.col(*latest.split(), "limit_seconds").last(),
         pl.col("^.*_(sum|weight)$", "weight", "inside").sum(),

@@ -8,6 +8,7 @@ from typing import Any
 import polars as pl
 
 from gputally.analysis.figures import figures_of
+from gputally.analysis.purpose import INTERACTIVE_NAMES, purpose_of
 from gputally.model.readings import Reading
 from gputally.model.runs import Phase, Run
 from gputally.model.usage import GpuUse, Usage
@@ -16,11 +17,11 @@ EMPTY_GIB = 1  # A process that only opened the device takes less.
 SHARED_CARD = "it shares its card, and its own use of it is not known"
 
 # Names that a tool gave, which say nothing of the work.
-_GENERIC_NAMES = frozenset("bash sh zsh sbatch srun salloc wrap interactive allocation".split())
+_GENERIC_NAMES = frozenset("bash sh zsh sbatch srun salloc wrap allocation".split())
 _FINISHED = ("COMPLETED", "Succeeded")
 _TEXT, _NUMBER, _FLAG = pl.String(), pl.Float64(), pl.Boolean()
 _OF_RUN = {
-    **dict.fromkeys(("system", "cluster", "owner", "group", "id", "workload", "kind"), _TEXT),
+    **dict.fromkeys(("system", "cluster", "owner", "group", "id", "workload", "purpose"), _TEXT),
     **dict.fromkeys(("family", "name", "container", "pool", "model", "sharing"), _TEXT),
     **dict.fromkeys(("gpus", "cards", "nodes", "cpus", "host_mem_gib", "copies"), _NUMBER),
     **dict.fromkeys(("queued_at", "started_at", "seconds", "limit_seconds"), _NUMBER),
@@ -73,7 +74,7 @@ def family_of(run: Run) -> str:
     if run.container is not None:
         return f"{run.workload}\n{run.container}"
     name = run.name
-    if not name or name in _GENERIC_NAMES or name.startswith("sys/dashboard"):
+    if not name or name in _GENERIC_NAMES or name.startswith(INTERACTIVE_NAMES):
         return run.workload
     return f"{run.owner}\n{name}"
 
@@ -82,7 +83,8 @@ def _of_run(run: Run) -> tuple[Any, ...]:
     grants = run.grants
     mixed = len(grants) > 1 and len({(each.model, each.sharing) for each in grants}) > 1
     return (
-        *(run.system, run.cluster, run.owner, run.group, run.id, run.workload, run.kind),
+        *(run.system, run.cluster, run.owner, run.group, run.id, run.workload),
+        purpose_of(run).value,
         family_of(run),
         run.name,
         run.container,

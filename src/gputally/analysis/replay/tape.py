@@ -1,5 +1,6 @@
 """A window's readings in memory, from which any moment's view can be had without its future."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -59,7 +60,7 @@ class Tape:
         numbers: list[int] = []
         for number, place in enumerate(places):
             low, high = self._first_row[place], self._first_row[place + 1]
-            first, stop = (_bisect(starts, at, low, high) for at in (window.start, now + 0.001))
+            first, stop = (bisect_left(starts, at, low, high) for at in (window.start, now + 0.001))
             rows += range(first, stop)
             numbers += [number] * (stop - first)
         spans = whole.spans[pl.Series(rows, dtype=pl.UInt32)]
@@ -101,7 +102,3 @@ class Tape:
             .agg(work=(pl.col("mean") * pl.col("weight")).sum(), seconds=pl.col("weight").sum())
             .sort(*_BINS)
         )
-
-
-def _bisect(starts: pl.Series, at: float, low: int, high: int) -> int:
-    return low + int(starts.slice(low, high - low).search_sorted(at, side="left"))
