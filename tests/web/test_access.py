@@ -7,7 +7,7 @@ import pytest
 from gputally.web import wire
 from gputally.web.sitemap import PAGES
 from gputally.web.views import VIEWS
-from tests.labs.web import JOBS, PODS, as_user
+from tests.labs.web import CONFIG, JOBS, PODS, as_user, saved_site
 
 ANNIKA, BORIS, CARMEN = (
     {owner, account, now, before, re.search("[a-z]+", name)[0]}
@@ -128,8 +128,6 @@ def test_somebody_elses_job_looks_like_one_that_does_not_exist(site):
 
 
 def test_mine_narrows_an_admin_too(serve):
-    from tests.labs.web import CONFIG
-
     reply = serve(CONFIG).get("/api/v1/workloads?mine", headers=as_user("boris", "ops"))
     assert [row["id"] for row in reply.json()["tables"]["workloads"]["rows"]] == ["7201"]
 
@@ -151,8 +149,6 @@ def test_a_public_board_is_open_and_names_nobody(serve):
 
 
 def test_a_problem_is_told_to_users_without_its_details(serve, tmp_path):
-    from tests.labs.web import CONFIG, saved_site
-
     (tmp_path / "carmen.txt").write_text("This is no output of anything.\n")
     site = serve(CONFIG, **{"from": (*saved_site(tmp_path), str(tmp_path / "carmen.txt"))})
     for path in ("/free", "/api/v1/free"):

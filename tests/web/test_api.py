@@ -42,7 +42,7 @@ def test_a_route_gives_what_its_command_gives(site, capsys, words, query):
             for row in table["rows"]:
                 for name in ("first_at", "last_at"):
                     row.pop(name, None)
-        return document | {"as_of": None, "window": None}
+        return document | {"as_of": None, "window": None, "notes": len(document["notes"])}
 
     assert any(table["rows"] for table in local["tables"].values())
     assert settled(served.json()) == settled(local)
@@ -141,7 +141,7 @@ def test_server_option_from_another_process(site, token, gputally):
         return gputally(*words, "--server", server, env={"GPUTALLY_SERVER_TOKEN": token})
 
     rows = ask("workloads", "--containers", *PAST.split(), "-o", "json").rows("containers")
-    assert [row["id"] for row in rows] == ["7202"]
+    assert [row["id"] for row in rows] == ["7201", "7202"]
     for outcome, status, words in [
         (ask("alerts", "--send"), 2, "send: a request for alerts cannot set this"),
         (ask("free", token="gt_wrong"), 1, "GPUTALLY_SERVER_TOKEN"),

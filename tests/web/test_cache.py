@@ -44,7 +44,7 @@ def test_a_slow_result_is_renewed_behind_a_page_but_before_the_api():
     waiting = bench.get("free")
     bench.allowed.set()
     assert waiting.result() == 2
-    bench.now += cache.LONGEST_STALE_SECONDS
+    bench.now += 20 + cache.LONGEST_STALE_SECONDS
     assert bench.get("free", stale=True).result() == 3
 
 

@@ -3,6 +3,10 @@ import re
 
 import pytest
 
+from gputally.cli.main import run
+from gputally.model.remarks import Remarks
+from gputally.sources.recording import Recording, encode_recording
+from gputally.sources.saved import read_saved
 from tests import slurm_text
 from tests.labs.web import CONFIG, HOSTILE, as_user
 
@@ -69,3 +73,34 @@ def test_an_empty_store_says_what_to_do(serve, tmp_path):
     assert site.get("/api/v1/free", headers=ADMIN).status_code == 503
     assert 'gputally_report_up{report="free"} 0' in site.get("/metrics", headers=ADMIN).text
     assert site.get("/healthz").status_code == 200
+
+
+def test_only_a_simulated_store_on_loopback_is_open(serve, tmp_path):
+    (tmp_path / "nodes").write_text(slurm_text.node())
+    (tmp_path / "jobs").write_text(slurm_text.sacct(slurm_text.row(1)))
+    replies = read_saved([str(tmp_path / "nodes"), str(tmp_path / "jobs")], None, Remarks()).replies
+    stores = {}
+    for simulated in (True, False):
+        recording = Recording(taken_at=slurm_text.NOW - 7200, simulated=simulated, replies=replies)
+        (tmp_path / "recording").write_bytes(encode_recording(recording))
+        stores[simulated] = str(tmp_path / f"{simulated}.db")
+        run(
+            [
+                "collect",
+                "--once",
+                "--from",
+                str(tmp_path / "recording"),
+                "--store",
+                stores[simulated],
+            ]
+        )
+    assert serve(store=stores[False]).get("/free").status_code == 401
+    assert (
+        serve("serve: {url: 'https://gpu.example'}", store=stores[True]).get("/").status_code == 401
+    )
+    demo = serve(store=stores[True])
+    for path in ("/", "/free", "/ledger", "/status", "/audit"):
+        page = demo.get(path).raise_for_status()
+        assert "Simulated data" in page.text
+        assert "The data is stale" in page.text
+    assert demo.get("/api/v1/doctor").status_code == 503

@@ -4,19 +4,14 @@ import stat
 import subprocess
 import sys
 import time
-from operator import attrgetter
 
 import httpx
-import oidc_provider_mock
 import pytest
-from authlib.integrations.flask_oauth2.requests import FlaskOAuth2Request
 
 from gputally.cli.main import run
 from gputally.model.errors import UsageError
 from gputally.web.tokens import TokenFile
 from tests.labs.web import PROXY_SECRET, as_user, saved_site
-
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 
 def owners(client, **options):
@@ -91,28 +86,15 @@ def test_signing_in_leads_only_to_our_own_pages(serve, target):
     )
 
 
-@pytest.fixture
-def provider(monkeypatch):
-    # The mock's last release for Python 3.11 uses three shortcuts that Authlib has since removed.
-    for name in ("redirect_uri", "scope", "data"):
-        if not hasattr(FlaskOAuth2Request, name):
-            shortcut = property(attrgetter(f"payload.{name}"))
-            shortcut = shortcut.setter(lambda request, value: None)
-            monkeypatch.setattr(FlaskOAuth2Request, name, shortcut, raising=False)
-    people = [
-        oidc_provider_mock.User(sub=sub, claims=claims)
-        for sub, claims in {
+def test_openid_connect(serve, start_provider):
+    provider = start_provider(
+        {
             "1": {"preferred_username": "boris@example.org"},
             "2": {"preferred_username": "olga", "groups": ["staff", "ops"]},
             "3": {"preferred_username": "boris@elsewhere.example"},
             "4": {},
-        }.items()
-    ]
-    with oidc_provider_mock.run_server_in_thread(user_claims=people) as server:
-        yield f"http://localhost:{server.server_port}"
-
-
-def test_openid_connect(serve, provider):
+        }
+    )
     site = serve(
         f"serve: {{oidc-issuer: '{provider}', oidc-client-id: gputally, oidc-client-secret: s3cret,"
         " admins: ['group:ops'], user-domain: example.org}"

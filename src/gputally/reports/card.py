@@ -3,11 +3,15 @@
 import re
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from gputally.analysis.health.examination import Examination
 from gputally.analysis.health.limits import Limits
+from gputally.analysis.roster import Roster
 from gputally.analysis.traces import Traces
 from gputally.model.amounts import total_of_known
 from gputally.model.errors import SourceError, UsageError
+from gputally.model.fleet import Snapshot
 from gputally.model.health import Finding
 from gputally.model.node_names import NodeNames
 from gputally.model.readings import Device, Hardware, Reading
@@ -79,7 +83,7 @@ def card_report(site: Site, name: str) -> Report:
         for each in examination.conclude(min(asked.end, site.now) if window else None).findings
         if each.device.card_key == card.card_key or (each.of_node and each.device.node == card.node)
     ]
-    snapshots = ask_if_known(site, lambda each: each.snapshots())
+    snapshots = _around(card, ask_if_known(site, lambda each: each.snapshots()))
     cards, instances, parts = device_rows(latest, snapshots, site.now)
 
     def own(rows: list[Row]) -> list[Row]:
@@ -137,6 +141,15 @@ def _find(site: Site, telemetry: Telemetry, name: str) -> tuple[Device, Latest]:
     keys = {each.key for each in here}
     points = [point for point in latest.points if point.channel.device.key in keys]
     return card, Latest(devices=here, points=points)
+
+
+def _around(card: Device, snapshots: list[Snapshot]) -> list[Snapshot]:
+    """Only its node and the runs on it, since placing every run of a large fleet is slow."""
+    listed = Roster(snapshots).find(card)
+    if listed is None:
+        return snapshots
+    runs = listed.snapshot.runs and [r for r in listed.snapshot.runs if listed.node.name in r.nodes]
+    return [replace(listed.snapshot, nodes=[listed.node], runs=runs)]
 
 
 def _unread(card: Device) -> Row:

@@ -1,5 +1,6 @@
 """The fleet on one screen: where the hours and money went, what is in use, and what is wrong."""
 
+import re
 from copy import copy
 from itertools import groupby
 
@@ -16,6 +17,7 @@ from gputally.reports.nodes import nodes_report
 from gputally.reports.site import Site
 
 _SHOWN = 5
+_LATELY = "1h"  # A week of every health reading takes a hundred times as long to examine.
 _MOST_DAYS = 100  # Beyond that, the series is by the month.
 _PARTS = tuple(
     f"{name}_hours" for name in "used unused unmeasured stranded unavailable free".split()
@@ -23,7 +25,7 @@ _PARTS = tuple(
 
 
 def overview_report(site: Site) -> Report:
-    now = _present(site)  # Before the ledger, which may turn the site to the default store.
+    now, lately = _over(site, None), _over(site, _LATELY)  # The ledger may turn to a store.
     long = site.window and site.window.seconds > _MOST_DAYS * SECONDS_PER_DAY
     tables: list[Table] = []
     ledger = None
@@ -35,14 +37,14 @@ def overview_report(site: Site) -> Report:
         own = _by_name(ledger)
         tables += [own["ledger"], own["costs"], _periods(own["series"]), _first(own["waste"])]
     try:
-        groups = _by_name(nodes_report(now, None, None))["groups"]
-        tables.insert(0, replace(groups, title="GPUs now"))
+        own = _by_name(nodes_report(now, None, None))
+        tables = [replace(own["groups"], title="GPUs now"), own["memory"], *tables]
     except SourceError as error:
         if ledger is None:
             raise
         site.remarks.problem("nodes", str(error))
-    if site.source(telemetry.connect):
-        tables += _health(health_report(site))
+    if lately.source(telemetry.connect):
+        tables += _health(health_report(lately))
     report = site.report(
         "overview",
         "Overview",
@@ -52,16 +54,16 @@ def overview_report(site: Site) -> Report:
         main_table="ledger" if ledger else None,
     )
     # The other commands' hints at their own options would mislead here.
-    report.notes = [note for note in report.notes if not note.startswith("-")]
+    report.notes = [note for note in report.notes if not re.search(r"(^|`)--(group|table)", note)]
     return report
 
 
-def _present(site: Site) -> Site:
-    """The same sources and remarks, without the window."""
-    present = copy(site)
-    present.settings = replace(site.settings, since=None, until=None)
-    present.__dict__.pop("window", None)
-    return present
+def _over(site: Site, since: str | None) -> Site:
+    """The same remarks and, as far as they are open, the same sources, for another window."""
+    other = copy(site)
+    other.settings = replace(site.settings, since=since, until=None)
+    other.__dict__.pop("window", None)
+    return other
 
 
 def _by_name(report: Report) -> dict[str, Table]:
@@ -86,18 +88,23 @@ def _periods(series: Table) -> Table:
 
 def _health(health: Report) -> list[Table]:
     own = _by_name(health)
-    findings = [row for row in own["findings"].rows if row["severity"] != "info"]
-    kept = ("severity", "node", "index", "uuid", "cluster", "check", "first_at", "detail")
+    gravest: dict[object, Row] = {}
+    for row in own["findings"].rows:
+        if row["severity"] != "info" and row["ongoing"] is not False:
+            gravest.setdefault((row["cluster"], row["node"], row["index"], row["uuid"]), row)
+    findings = list(gravest.values())
+    kept = ("severity", "node", "index", "uuid", "cluster", "check", "detail")
     columns = [each for each in own["findings"].columns if each.name in kept]
     verdicts = [row["verdict"] for row in own["cards"].rows]
-    counts: Row = {name: verdicts.count(name) for name in ("critical", "warning")}
+    severities = [row["severity"] for row in findings]
+    counts: Row = {name: severities.count(name) for name in ("critical", "warning")}
     counts |= {"cards": len(verdicts), "not_checked": verdicts.count("not checked")}
     sick = Table(
         name="sick",
-        title="Sick cards",
+        title="Sick cards in the last hour",
         columns=columns,
         rows=[{name: row[name] for name in kept} for row in findings],
-        if_empty="No check that had data found a sick card.",
+        if_empty="No check that had data found one. `gputally health` looks further back.",
     )
     columns = [Column(name, Kind.COUNT) for name in counts]
     return [

@@ -11,12 +11,11 @@ from typing import Generic, TypeVar
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
 
-WORKERS = 4
+WORKERS = 8
 MOST_ENTRIES = 256
 MOST_WEIGHT = 500_000
 # A result stands for this many times what it took to make, so readers cannot swamp a source.
 REST_FACTOR = 10
-LONGEST_FRESH_SECONDS = 300
 LONGEST_STALE_SECONDS = 900
 QUICK_SECONDS = 0.1
 
@@ -52,12 +51,12 @@ class Cache(Generic[K, V]):
                 return self._start(key)
             self._entries.move_to_end(key)
             age, failed = self._clock() - entry.made_at, entry.result.exception() is not None
-            rest = 0 if failed else min(REST_FACTOR * entry.cost_seconds, LONGEST_FRESH_SECONDS)
-            if age < max(self._fresh_seconds, rest, older_than):
+            rest = 0 if failed else REST_FACTOR * entry.cost_seconds
+            if age < max(self._fresh_seconds, rest, 0 if failed else older_than):
                 return entry.result
             renewed = self._start(key)
             slow = entry.cost_seconds > QUICK_SECONDS
-            usable = stale and slow and not failed and age < LONGEST_STALE_SECONDS
+            usable = stale and slow and not failed and age < rest + LONGEST_STALE_SECONDS
             return entry.result if usable else renewed
 
     def _start(self, key: K) -> Future[V]:

@@ -19,7 +19,7 @@ from gputally.model.runs import Run
 from gputally.model.scheduler import Scheduler
 from gputally.reports.site import Site
 from gputally.web import access
-from gputally.web.cache import LONGEST_FRESH_SECONDS, Cache
+from gputally.web.cache import Cache
 from gputally.web.questions import Door, Pairs, Question
 from gputally.web.refusal import BAD_REQUEST, NOT_FOUND, UNAVAILABLE, Refusal
 from gputally.web.settings import ServeSettings
@@ -29,6 +29,7 @@ from gputally.web.views import VIEWS
 T = TypeVar("T")
 Commands = Callable[[str], click.Command]
 _VIEWERS_KEPT = 32
+_UNASKED_SECONDS = 300  # As often as a collector adds to the store.
 
 
 class _UnknownWorkload(GputallyError):
@@ -119,7 +120,7 @@ class Desk:
         while not stop.is_set():
             for question in questions:
                 if not stop.is_set():
-                    self._cache.get(question, older_than=LONGEST_FRESH_SECONDS).exception()
+                    self._cache.get(question, older_than=_UNASKED_SECONDS).exception()
             stop.wait(30)
 
     async def learn_clusters(self) -> None:

@@ -54,7 +54,7 @@ def bar_chart(rows: Sequence[Row], label: str, unit: str, *columns: str) -> dict
 
 
 def marks(rows: Sequence[Row], start: str, end: str, *words: str) -> Iterator[dict[str, Any]]:
-    for row in rows:
+    for row in (each for each in rows if each.get("severity") != "info"):
         text = " ".join(str(row[each]) for each in words if row.get(each))
         yield {"from": row[start], "until": row[end], "text": text, "grave": row.get("severity")}
 

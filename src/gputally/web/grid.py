@@ -5,6 +5,7 @@ from typing import Any
 
 from markupsafe import Markup
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gputally.model.report import Column, Kind, Row, Table
 from gputally.render import cells
@@ -14,6 +15,21 @@ from gputally.web.links import Links
 
 ROWS = 50
 MOST_HOLDERS = 6
+# Columns that are set beneath another, by table, so that the figures fit on a screen.
+_OF_WORKLOADS = {
+    "name": ("kind", "id", "container", "role"),
+    "id": ("container", "role"),
+    "owner": ("group", "cluster"),
+    "scheduler": ("sharing",),
+    "util_pct": ("figures_of",),
+}
+_BENEATH: dict[str, dict[str, tuple[str, ...]]] = {
+    **dict.fromkeys(("workloads", "containers", "waiting"), _OF_WORKLOADS),
+    "groups": {"group": ("cluster",), "model": ("instance_type",)},
+    "nodes": {"node": ("cluster",), "model": ("instance_type",)},
+    "advice": {"id": ("owner",), "target": ("current",)},
+}
+_METERED = ("util_pct", "cpu_util_pct")
 _UNSORTABLE = (Kind.BAR, Kind.SERIES, Kind.HOLDERS)
 
 
@@ -22,6 +38,7 @@ class Cell(Struct):
     style: str = ""  # number, prose, code, status, holders, bar or drawing.
     href: str | None = None
     detail: Any = None  # A percentage's value, a status' tone, a bar's parts, or the holders.
+    beneath: str = ""
 
 
 class Heading(Struct):
@@ -30,6 +47,7 @@ class Heading(Struct):
     style: str
     href: str | None
     order: str | None  # ascending or descending, if the rows are sorted by it.
+    beneath: list["Heading"] = []
 
 
 class Grid:
@@ -41,20 +59,38 @@ class Grid:
         page: int = 1,
         size: int = ROWS,
         sort: str | None = None,
+        sortable: bool = True,
     ) -> None:
+        self._sortable = sortable and len(table.rows) > 1
         self.table, self._links, self._sort = table, links, sort
         self.pages = max(1, math.ceil(len(table.rows) / size))
         self.page = min(page, self.pages)
         self.first = (self.page - 1) * size
         self.rows = table.rows[self.first : self.first + size]
-        self.columns = cells.shown_columns(table, self.rows)
+        shown = {each.name: each for each in cells.shown_columns(table, self.rows)}
+        self._beneath = {
+            name: [shown.pop(each) for each in lesser if each in shown]
+            for name, lesser in _BENEATH.get(table.name, {}).items()
+            if name in shown
+        }
+        self.columns = list(shown.values())
 
     @property
     def headings(self) -> list[Heading]:
-        return list(map(self._heading, self.columns))
+        return [
+            replace(
+                self._heading(each), beneath=[*map(self._heading, self._beneath.get(each.name, ()))]
+            )
+            for each in self.columns
+        ]
 
     def cells(self, row: Row) -> list[Cell]:
-        return [self._cell(column, row) for column in self.columns]
+        def beneath(column: Column) -> str:
+            texts = (cells.cell_text(each, row) for each in self._beneath.get(column.name, ()))
+            # A pod's id only repeats its group, kind and name, and "own" figures are the usual.
+            return " · ".join(each for each in texts if each and "/" not in each and each != "own")
+
+        return [replace(self._cell(each, row), beneath=beneath(each)) for each in self.columns]
 
     @property
     def total(self) -> list[Cell] | None:
@@ -72,7 +108,7 @@ class Grid:
 
     def _heading(self, column: Column) -> Heading:
         name, text = column.name, cells.heading(column)
-        if column.kind in _UNSORTABLE or len(self.table.rows) < 2:
+        if column.kind in _UNSORTABLE or not self._sortable:
             return Heading(name, text, _style(column), None, None)
         order = {name: "ascending", f"-{name}": "descending"}.get(self._sort or "")
         down = order == "ascending" or (order is None and column.kind in cells.NUMERIC)
@@ -97,7 +133,7 @@ class Grid:
         if kind is Kind.STATUS:
             return Cell(text, "status", None, cells.TONES.get(text, "neutral"))
         href = self._links.of_cell(self.table, column.name, row)
-        return Cell(text, _style(column), href, value if kind is Kind.PERCENT else None)
+        return Cell(text, _style(column), href, value if column.name in _METERED else None)
 
     def holder(self, holder: Row, row: Row) -> Cell:
         href = self._links.workload(holder.get("id"), row.get("cluster"))

@@ -7,7 +7,7 @@ from typing import Any
 import click
 from fastapi import Request
 from fastapi.responses import HTMLResponse
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, Undefined
 from markupsafe import Markup, escape
 from msgspec import Struct
 
@@ -46,7 +46,6 @@ class Layout:
         self._templates = Environment(
             loader=PackageLoader("gputally.web"),
             autoescape=True,
-            undefined=StrictUndefined,
             trim_blocks=True,
             lstrip_blocks=True,
             auto_reload=False,
@@ -82,7 +81,12 @@ class Layout:
         desk, links = self._desk, self.links(request)
         page = PAGES.get(links.path)
         open_pages = [p for p in PAGES.values() if may_ask(desk.settings, viewer, VIEWS[p.report])]
+        if desk.only_simulated:
+            open_pages.remove(PAGES["doctor"])
         age = desk.collected_at and max(0, time.time() - desk.collected_at)
+        shown_age = age
+        if age and page and (report := values.get("report")) and not VIEWS[page.report].live:
+            shown_age = max(age, time.time() - report.as_of)  # A kept report may be older.
         surroundings = {
             "viewer": viewer,
             "links": links,
@@ -94,8 +98,9 @@ class Layout:
             "open_pages": {each.path: each for each in open_pages},
             "clusters": desk.clusters if open_pages else [],
             "simulated": desk.simulated,
-            "age": None if age is None else duration_text(age),
-            "stale": bool(age and age > STALE_SECONDS),
+            "age": shown_age and _minutes(shown_age),
+            "stale": age and age > STALE_SECONDS and _minutes(age),
+            "open_to_all": self._doorkeeper.open_to_all,
             "may_sign_out": "until" in request.scope.get("session", ()),
             "report": None,
         }
@@ -129,6 +134,10 @@ class Layout:
 _SIGNING_IN = ("/login", "/callback")
 
 
+def _minutes(seconds: float) -> str:
+    return duration_text(max(60, seconds // 60 * 60))
+
+
 def _rule_names(desk: Desk) -> list[str]:
     return list(dict.fromkeys([*(entry.name for entry in desk.config.entries), *RULE_NAMES]))
 
@@ -143,12 +152,13 @@ def _prose(text: object) -> Markup:
 
 
 def _shown(value: Any, kind: str = "COUNT") -> str:
-    return cells.cell_text(Column("value", Kind[kind]), {"value": value})
+    row = {} if isinstance(value, Undefined) else {"value": value}  # A row may lack the key.
+    return cells.cell_text(Column("value", Kind[kind]), row)
 
 
 def _brief(value: float | None) -> str:
     """For a large figure, where a third decimal is only noise."""
-    if value is None or abs(value) < 10:
+    if not value or abs(value) < 10:
         return _shown(value)
     return _shown(round(value, 1 if abs(value) < 100 else 0))
 

@@ -43,10 +43,20 @@ class Links:
         named = name and name != OTHERS and not name.startswith("(")
         return self.to("job", cluster or self.given.get("in"), id=name) if named else None
 
+    def _held_by(self, row: Row) -> str | None:
+        """From a line of the ledger to the workloads behind it."""
+        week = {} if self.given.keys() & {"since", "until"} else {"since": "7d"}
+        for name in ("owner", "group", "pool"):
+            if row.get(name):
+                return self.to("workloads", None, **{name: row[name]}, **week)
+        return None
+
     def of_cell(self, table: Table, column: str, row: Row) -> str | None:
         value, cluster = row.get(column), row.get("cluster") or self.given.get("in")
         if value in (None, ""):
             return None
+        if column == "key" and not row.get("id"):
+            return self._held_by(row)
         if column in ("id", "workload", "name", "key"):
             return self.workload(row.get("workload" if column == "workload" else "id"), cluster)
         if column == "node":
@@ -54,7 +64,10 @@ class Links:
         if column == "partition" or (column == "group" and table.name == "groups"):
             return self.to("nodes", cluster, group=value)
         if column in ("index", "uuid") and (card := _card(row)):
-            return self.to("card", self.given.get("in"), card=card)
+            # A fault may be days old, and a card's page would show only the last.
+            week = {"since": "7d"} if "severity" in row and "since" not in self.given else {}
+            known = cluster if "severity" in row else self.given.get("in")  # Others' is a label.
+            return self.to("card", known, card=card, **week)
         return None
 
 

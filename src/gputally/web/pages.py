@@ -1,5 +1,6 @@
 """Each page asks the desk for its report, and hands it to a template."""
 
+import asyncio
 from contextlib import suppress
 from typing import Any
 
@@ -20,7 +21,10 @@ from gputally.web.questions import MOST_HOSTS
 from gputally.web.refusal import Refusal
 from gputally.web.signin import Doorkeeper
 from gputally.web.sitemap import PAGES, Page
+from gputally.web.viewers import Viewer
 
+_PATIENCE_SECONDS = 25
+_ACCEPTED = 202
 _FEW_ROWS = 12  # For a table that is not what the page is about.
 
 Pairs = list[tuple[str, str]]
@@ -73,9 +77,9 @@ def page_routes(desk: Desk, doorkeeper: Doorkeeper, layout: Layout) -> APIRouter
                 doorkeeper.sign_in_with_token(request, secret)
                 return RedirectResponse(links.here(), SEE_OTHER)  # Out of the address bar.
             viewer = doorkeeper.viewer(request)
-            if not (page.path or viewer.signed_in or page.report in desk.settings.public):
-                for board in (p for p in PAGES.values() if p.report in desk.settings.public):
-                    return RedirectResponse(links.to(board.path), SEE_OTHER)
+            public = desk.settings.public
+            if public and not (page.path or viewer.signed_in or page.report in public):
+                return RedirectResponse(links.to(public[0]), SEE_OTHER)
             desk.admit(viewer, page.report)
             shown, asked = arrangement.split(links.pairs, paged=True)
             shown, asked = replace(shown, mine=shown.mine or page.mine), _asked(page, asked)
@@ -83,7 +87,17 @@ def page_routes(desk: Desk, doorkeeper: Doorkeeper, layout: Layout) -> APIRouter
                 return layout.render("ask", request, viewer, help=desk.doors[page.report].help)
             if not desk.clusters:
                 await desk.learn_clusters()
-            report = await desk.report(viewer, page.report, asked, stale=True, own=shown.mine)
+            # A browser is told to wait, before a proxy gives up on it. The work goes on meanwhile.
+            browsing = request.headers.get("sec-fetch-mode") == "navigate"
+            try:
+                async with asyncio.timeout(_PATIENCE_SECONDS if browsing else None):
+                    report = await desk.report(
+                        viewer, page.report, asked, stale=True, own=shown.mine
+                    )
+            except TimeoutError:
+                waiting = layout.render("working", request, viewer, _ACCEPTED)
+                waiting.headers["Refresh"] = "1"
+                return waiting
 
             def render() -> Response:
                 return layout.render(
@@ -99,23 +113,27 @@ def page_routes(desk: Desk, doorkeeper: Doorkeeper, layout: Layout) -> APIRouter
 
     @router.get("/faults")
     async def faults(request: Request) -> Response:
-        """The part of a workload's page that `health` gives."""
-        viewer, links = doorkeeper.viewer(request), layout.links(request)
-        access.admit(desk.settings, viewer)
-        asked = _asked(PAGES["job"], links.pairs)
-        job = await desk.report(viewer, "job", asked, stale=True)
-        runs = job.tables[0].rows
-        grid = None
-        with suppress(Refusal):
-            if place := _place_of(job):
-                clusters = [each for each in asked if each[0] == "cluster"]
-                health = await desk.report(viewer, "health", [*place, *clusters], stale=True)
-                ids, findings = {run["id"] for run in runs}, health.tables[0]
-                rows = [row for row in findings.rows if ids & {h["id"] for h in row["holders"]}]
-                grid = Grid(replace(findings, title="Faults", rows=rows), links)
-        return layout.render("faults", request, viewer, grid=grid)
+        return await _faults(desk, layout, request, doorkeeper.viewer(request))
 
     return router
+
+
+async def _faults(desk: Desk, layout: Layout, request: Request, viewer: Viewer) -> Response:
+    """The part of a workload's page that `health` gives."""
+    links = layout.links(request)
+    access.admit(desk.settings, viewer)
+    asked = _asked(PAGES["job"], links.pairs)
+    job = await desk.report(viewer, "job", asked, stale=True)
+    runs = job.tables[0].rows
+    grid = None
+    with suppress(Refusal):
+        if place := _place_of(job):
+            clusters = [each for each in asked if each[0] == "cluster"]
+            health = await desk.report(viewer, "health", [*place, *clusters], stale=True)
+            ids, findings = {run["id"] for run in runs}, health.tables[0]
+            rows = [row for row in findings.rows if ids & {h["id"] for h in row["holders"]}]
+            grid = Grid(replace(findings, title="Faults", rows=rows), links, sortable=False)
+    return layout.render("faults", request, viewer, grid=grid)
 
 
 def _asked(page: Page, pairs: Pairs) -> Pairs:
@@ -123,7 +141,9 @@ def _asked(page: Page, pairs: Pairs) -> Pairs:
     given = dict(pairs)
     dropped = {"in", *(["cluster"] if "in" in given else [])}
     dropped |= {"since", "until"} if page.timeless else set()
+    usual = page.since and not given.keys() & {"since", "until"}
     return [
+        *([("since", page.since)] if page.since and usual else []),
         *(each for each in pairs if each[0] not in dropped),
         *([("cluster", given["in"])] if "in" in given else []),
     ]

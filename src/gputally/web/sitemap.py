@@ -13,6 +13,7 @@ class Page(Struct, frozen=True):
     menu: str | None = None  # Its section in the menu.
     under: str | None = None  # The menu's entry for a page that has none.
     fields: tuple[str, ...] | None = None  # The options in its form, if not all.
+    since: str | None = None  # Its window if none is chosen, where the command's is too long.
     present: bool = False  # Without a window it is about now, and not the last days.
     timeless: bool = False  # No window applies.
     mine: bool = False
@@ -36,7 +37,7 @@ _LISTED = [
     ),
     Page("nodes", "Infrastructure", "nodes", "nodes", _FLEET, fields=(), present=True),
     Page("gpus", "Cards", "gpus", under="nodes", timeless=True),
-    Page("card", "Card", "card", "card", under="nodes", fields=()),
+    Page("card", "Card", "card", "card", under="nodes", fields=(), since="24h"),
     Page("job", "Workload", "job", "job", under="workloads", fields=(), present=True),
     Page("why", "Rules", "why", under="alerts", fields=()),
     Page("ledger", "Ledger", "ledger", "ledger", _MONEY),

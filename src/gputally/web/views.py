@@ -26,7 +26,7 @@ class View(Struct, frozen=True):
 
 
 _VIEWS = (
-    View("overview", shared=("groups", "ledger", "costs", "series", "sick", "health")),
+    View("overview", shared=("groups", "memory", "ledger", "costs", "series", "sick", "health")),
     View(
         "ledger",
         ("by", "every"),
@@ -45,13 +45,13 @@ _VIEWS = (
     ),
     View("job", ("id",)),
     View("why", ("id", "rule")),
-    View("nodes", ("group", "node"), shared=("groups", "nodes", "slices")),
+    View("nodes", ("group", "node"), shared=("groups", "nodes", "memory", "slices")),
     View("gpus", ("nodelist", "model"), shared=("cards", "instances", "unseen")),
     View(
         "card", ("card",), shared=("card", "panels", "slices", "faults", "slowdowns", "neighbours")
     ),
     View("health", ("nodelist",), shared=("findings", "checks", "cards", "commands")),
-    View("alerts", ("rule",), shared=("reasons",)),
+    View("alerts", ("rule",), shared=("reasons", "changes")),
     View("audit", ("rule", "owner", "id"), picking=("owner", "id"), live=True),
     View(
         "rightsize",

@@ -51,23 +51,26 @@ function barTraces(chart) {
   }));
 }
 
+// A line where each fault began, and a band along the top for as long as it lasted.
 function markings(chart, marks) {
-  const shapes = [], annotations = [], labelled = new Set();
-  for (const mark of marks.filter((each) => each.until >= chart.from && each.from <= chart.until)) {
-    const tone = mark.grave === "critical" ? "bad" : "doubtful";
-    const [x0, x1] = [Math.max(mark.from, chart.from), Math.min(mark.until, chart.until)].map((at) => clock(chart, at));
-    const span = { xref: "x", yref: "paper", y0: 0, y1: 1, x0 };
-    shapes.push({ ...span, type: "rect", x1, fillcolor: colour(tone, 0.08), line: { width: 0 }, layer: "below" });
-    if (mark.grave) shapes.push({ ...span, type: "line", x1: x0, line: { color: colour(tone), width: 1.2 } });
-    if (!labelled.has(mark.text) && labelled.size < 4) {
-      const late = mark.from > (chart.from + chart.until) / 2;
-      annotations.push({
-        x: x0, y: 1, yref: "paper", yanchor: "top", yshift: -15 * labelled.size, xanchor: late ? "right" : "left",
-        text: asText(mark.text), showarrow: false, font: { color: colour(tone), size: 11 }, bgcolor: colour("paper", 0.8),
-      });
-      labelled.add(mark.text);
-    }
+  const length = chart.until - chart.from;
+  const within = (at) => Math.min(Math.max(at, chart.from), chart.until);
+  const shapes = [], labels = new Map();
+  // The fault that ended a run is seen only by the sample after it.
+  for (const mark of marks.filter((each) => each.until >= chart.from && each.from <= chart.until + 600)) {
+    const tone = colour(mark.grave === "critical" ? "bad" : "doubtful");
+    const span = { yref: "paper", y1: 1, x0: clock(chart, within(mark.from)) };
+    shapes.push({ ...span, type: "rect", x1: clock(chart, within(mark.until)), y0: 0.975, fillcolor: tone, line: { width: 0 } });
+    if (mark.grave) shapes.push({ ...span, type: "line", x1: span.x0, y0: 0, line: { color: tone, width: 1.3 } });
+    const third = Math.min(2, Math.floor((3 * (within(mark.from) - chart.from)) / length));
+    const label = labels.get(third) || { x: span.x0, tone, texts: new Set() };
+    labels.set(third, label).get(third).texts.add(mark.text);
   }
+  const annotations = [...labels].map(([third, { x, tone, texts }]) => ({
+    x, y: 1, yref: "paper", yanchor: "bottom", xanchor: ["left", "center", "right"][third], showarrow: false,
+    text: asText([...texts][0]) + (texts.size > 1 ? ` +${texts.size - 1}` : ""),
+    hovertext: [...texts].map(asText).join("<br>"), font: { color: tone, size: 11 },
+  }));
   return { shapes, annotations };
 }
 
@@ -86,13 +89,12 @@ function draw(place) {
   const layout = {
     font, barmode: "stack", bargap: 0.25, hovermode: "x unified", dragmode: touch || bars ? false : "zoom",
     paper_bgcolor: "rgba(0,0,0,0)", plot_bgcolor: "rgba(0,0,0,0)",
-    margin: { l: 44, r: 14, t: 8, b: 34 },
-    showlegend: !bars && chart.lines.length > 1,
-    legend: { orientation: "h", x: 1, xanchor: "right", y: 1, yanchor: "bottom" },
+    margin: { l: 44, r: 14, t: bars ? 8 : 20, b: bars ? 24 : 34 },
+    showlegend: false,
     hoverlabel: { bgcolor: colour("paper"), bordercolor: colour("line"), font: { ...font, color: colour("ink") } },
     xaxis: {
       showgrid: false, linecolor: colour("line"), spikecolor: colour("faint"), spikethickness: 1, tickangle: 0,
-      ...(bars ? { type: "date", nticks: Math.min(chart.labels.length + 1, 8), ...dateFormats(chart) }
+      ...(bars ? { type: "date", nticks: Math.min(chart.labels.length + 2, Math.floor(place.clientWidth / 70)), ...dateFormats(chart) }
         : { type: "date", nticks: 7, range: [clock(chart, chart.from), clock(chart, chart.until)] }),
     },
     yaxis: {
