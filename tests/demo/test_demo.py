@@ -1,5 +1,237 @@
-def test_each_report_is_there_and_says_that_it_is_simulated(gputally):
-    outcome = gputally("demo", "--no-serve")
-    assert (outcome.status, outcome.stdout.count("SIMULATED")) == (0, 3)
-    assert "8 of 31 GPUs free (16 allocated, 3 stranded, 4 unavailable)" in outcome.stdout
-    assert "5 findings for 1 owner" in outcome.stdout
+"""One run of the real command, and then each planted story, as the reports find it."""
+
+import io
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import redirect_stdout
+from types import SimpleNamespace
+
+import pytest
+
+from gputally.cli.main import run
+from gputally.demo import stories
+from gputally.demo.fleet import simulate
+from gputally.demo.habits import OWNERS
+from gputally.demo.kubernetes import pod_name
+
+NOW = 1_750_239_000  # A Wednesday morning.
+EXTRAS = "authlib fastapi highspy itsdangerous jinja2 numpy plotly psycopg pymysql uvicorn".split()
+# The core install, at a fixed time, on a machine where opening a connection is a crash.
+PROGRAM = f"""
+import sys, types
+sys.modules.update(dict.fromkeys({EXTRAS}))
+def refuse(event, details):
+    if event in ("socket.connect", "socket.bind", "socket.sendto"):
+        raise SystemError(event)
+sys.addaudithook(refuse)
+from gputally.cli.commands import demo
+demo.time = types.SimpleNamespace(time=lambda: {NOW})
+from gputally.cli.main import main
+main()
+"""
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    """Amid a user's own settings and systems, each of which would break it or leave a trace."""
+    home = tmp_path_factory.mktemp("demo")
+    for name in (".config/gputally/config.yaml", ".kube/config"):
+        (home / name).parent.mkdir(parents=True)
+        (home / name).write_text("{ not: [ yaml")
+    (home / "bin").mkdir()
+    for name in ("scontrol", "sacct", "squeue", "sacctmgr", "kubectl"):
+        (home / "bin" / name).write_text(f"#!/bin/sh\n: > {home}/asked\n")
+        (home / "bin" / name).chmod(0o755)
+    environment = {"HOME": str(home), "PATH": str(home / "bin"), "TZ": "UTC", "LANG": "C.UTF-8"}
+    environment |= {"GPUTALLY_STORE": str(home / "own.db"), "GPUTALLY_CLUSTER": "own"}
+    done = subprocess.run(
+        [sys.executable, "-c", PROGRAM, "demo", "--no-serve", "--store", "demo.db"],
+        env=environment,
+        cwd=home,
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert done.returncode == 0, done.stderr
+    return SimpleNamespace(home=home, stdout=done.stdout, config=home / "demo.db.d/config.yaml")
+
+
+@pytest.fixture(scope="module")
+def planted(in_utc):
+    return simulate(NOW).planted
+
+
+@pytest.fixture(scope="module")
+def in_utc():
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("GPUTALLY_")]:
+            patch.delenv(name)
+        patch.setenv("TZ", "UTC")
+        time.tzset()
+        yield
+    time.tzset()
+
+
+@pytest.fixture(scope="module")
+def tables(demo, in_utc):
+    """`tables("free")` is that report's rows, by table."""
+    known = {}
+
+    def ask(words):
+        if words not in known:
+            with redirect_stdout(io.StringIO()) as out:
+                status = run([*words.split(), "--config", str(demo.config), "-o", "json"])
+            report = json.loads(out.getvalue())
+            assert (status, report["problems"], report["simulated"]) == (0, [], True)
+            known[words] = {name: table["rows"] for name, table in report["tables"].items()}
+        return known[words]
+
+    return ask
+
+
+def only(rows, **wanted):
+    (row,) = [row for row in rows if wanted.items() <= row.items()]
+    return row
+
+
+def test_each_printed_report_says_that_it_is_simulated(demo):
+    reports = demo.stdout.split("\n$ gputally ")[1:]
+    assert {"free", "job", "alerts"} <= {report.split()[0] for report in reports}
+    assert all("SIMULATED" in report for report in reports)
+
+
+def test_it_leaves_only_the_store_and_its_folder(demo):
+    left = {path.name for path in demo.home.iterdir()} - {"demo.db-wal", "demo.db-shm"}
+    assert left == {".config", ".kube", "bin", "demo.db", "demo.db.d"}
+
+
+def test_nobody_can_be_mailed(demo, ask):
+    outcome = ask("alerts", "critical-gpu-health", "--send", "--since=1h", "--config", demo.config)
+    assert outcome.status == 2
+    assert "simulated" in outcome.stderr
+
+
+def test_the_fleet_has_every_way_of_sharing_and_kind_of_work(tables):
+    workloads = tables("workloads --since 12h")["workloads"]
+    assert {row["sharing"] for row in workloads} == set(
+        "none mig time-slicing fraction vgpu".split()
+    )
+    kinds = "job array Job PyTorchJob Deployment InferenceService Notebook Pod".split()
+    assert {row["kind"] for row in workloads} == set(kinds)
+    assert sum(row["gpus"] for row in tables("nodes")["groups"]) == pytest.approx(216)
+
+
+def test_the_queue(tables, planted):
+    waiting = {row["name"].rstrip("-0123456789") for row in tables("workloads")["waiting"]}
+    assert {"moe-train", "hparam-sweep", "reward-model"} <= waiting
+
+
+def test_stranded_and_drained_cards(tables):
+    nodes = tables("free")["nodes"]
+    assert only(nodes, node="a11")["stranded"] == 3
+    drained = only(nodes, node="a07")
+    assert drained["unavailable"] == 4
+    assert "Xid 48" in drained["reason"]
+
+
+def test_the_hoarder_and_the_forgotten_notebook(tables, planted):
+    findings = tables("alerts idle-interactive-job gpu-memory-without-compute --since 1d")[
+        "findings"
+    ]
+    hoarder = only(findings, id=planted[stories.HOARDER].slurm_id)
+    assert (hoarder["rule"], hoarder["gpu_hours"]) == (
+        "idle-interactive-job",
+        pytest.approx(4 * 63),
+    )
+    assert "search/scratch-0" in {row["id"] for row in findings}
+    assert any(row["id"].startswith("assistant/chat-llm-staging") for row in findings)
+
+
+def test_the_oversized_job(tables, planted):
+    job = planted[stories.OVERSIZED].slurm_id
+    row = only(tables(f"job {job}")["job"])
+    assert row["gpu_hours"] == pytest.approx(31)
+    assert row["util_pct"] == pytest.approx(13, abs=0.5)
+    assert row["mem_peak_gib"] == pytest.approx(4.8, abs=0.05)
+    assert only(tables("alerts gpu-model-too-powerful --since 2d")["findings"], id=job)
+
+
+def test_the_faults_and_no_others(tables, planted):
+    findings = tables("health --since 3d")["findings"]
+    assert {(row["node"], row["index"], row["check"], row["severity"]) for row in findings} == {
+        ("a07", 2, "xid", "critical"),
+        ("a07", 2, "ecc", "critical"),
+        ("a07", 2, "row-remap", "critical"),
+        ("a07", 2, "ecc", "info"),
+        ("train-02", 5, "temperature", "warning"),
+        ("train-02", 5, "thermal-slowdown", "warning"),
+        ("train-02", 5, "slow-clock", "warning"),
+        ("l02", 0, "xid", "info"),
+        ("v04", None, "stopped-reporting", "warning"),
+    }
+    victim = planted[stories.VICTIM].slurm_id
+    assert [each["id"] for each in only(findings, node="a07", check="xid")["holders"]] == [victim]
+    assert [row["id"] for row in tables("ledger")["faults"]] == [victim]
+    hot = pod_name(planted[stories.HEATED], 1)
+    assert only(only(findings, check="slow-clock")["holders"])["id"] == f"{hot.namespace}/{hot.pod}"
+
+
+def test_an_exporter_outage_is_unmeasured_and_never_idle(tables, planted):
+    job = planted[stories.UNMEASURED].slurm_id
+    assert only(tables(f"job {job}")["job"])["util_pct"] is None
+    # For eleven hours, two nodes of eight cards each.
+    window = f"--since {NOW - 84 * 3600} --until {NOW - 70 * 3600}"
+    large = only(tables(f"ledger --by pool {window}")["ledger"], key="large")
+    assert large["unmeasured_hours"] == pytest.approx(16 * 11, rel=0.08)
+
+
+def test_the_ledger_has_the_whole_month_at_the_configured_prices(tables):
+    rows = tables("ledger --by pool --since 30d")["ledger"]
+    assert sum(row["capacity_hours"] for row in rows) == pytest.approx(216 * 30 * 24)
+    large = only(rows, key="large")
+    assert large["unavailable_hours"] == pytest.approx(48 * 9)
+    assert large["cost"] == pytest.approx(2.60 * large["held_hours"])
+
+
+def test_rightsize(tables):
+    report = tables("rightsize")
+
+    def advice(name):
+        return [row for row in report["advice"] if row["owner"] == OWNERS[name]]
+
+    assert "1g.10gb" in only(advice("climate/lstm-forecast"))["target"]
+    assert "fewer GPUs" in only(advice("climate/ensemble-train"))["action"]
+    assert only(advice("chemistry/dft-relax"))["target"] == "no GPU"
+    assert only(report["advice"], id="search/Deployment/embedder")["saved_cost"] > 0
+    assert (
+        "reserves" in only(report["not_advised"], owner=OWNERS["physics/jax-inference"])["reason"]
+    )
+    measured = only(advice("genomics/motif-scan"), current="a100")
+    assert measured["slowdown"] == pytest.approx(4.1 / 3, rel=0.08)
+
+
+def test_mig_plan(tables):
+    plan = tables("mig-plan --cluster campus --since 3d --time-limit 3")["plan"]
+    a100 = only(row for row in plan if "A100" in row["model"])
+    assert a100["partitioned"] > a100["partitioned_now"] == 8
+
+
+def test_backtest(tables, planted):
+    slow, never = (planted[each].slurm_id for each in (stories.SLOW_STARTER, stories.NEVER_STARTER))
+    report = tables("backtest cancel-zero-gpu-jobs --set sliding_cancel_minutes=60,120 --since 36h")
+    stopped = {
+        (row["setting"][-3:], row["id"]) for row in report["actions"] if row["action"] == "stop"
+    }
+    assert {("=60", slow), ("=60", never), ("120", never)} <= stopped
+    assert ("120", slow) not in stopped
+    assert slow in {row["id"] for row in report["worked_later"]}
+
+
+def test_impact(tables):
+    rule = only(tables("impact low-gpu-efficiency")["rules"])
+    # Ten of the twelve gain 38 points.
+    assert rule["effect_low_pct"] < -38 * 10 / 12 < rule["effect_high_pct"] < 0

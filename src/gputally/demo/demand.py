@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from gputally.demo import stories
 from gputally.demo.habits import OWNERS, Habit, Service, split_name
 from gputally.demo.hardware import ON_NODE
-from gputally.demo.jobs import Job, Pattern, Work, is_weekend, liveliness
+from gputally.demo.jobs import Job, Pattern, Work, is_weekend, liveliness, morning_before
 from gputally.demo.stories import Plant
 from gputally.model.units import SECONDS_PER_DAY, SECONDS_PER_HOUR
 from gputally.model.window import Window
@@ -33,7 +33,10 @@ class Demand:
             usual = _varied(habit.work, Random(f"{self._seed} {name}"), habit.variety)
             chance = Random(f"{self._seed} {name} {habit.ask.pool_name}")
             group, workload = split_name(name)
+            open_until = 0
             for at in self._arrivals(habit.per_day, chance):
+                if habit.kind == "Pod" and at < open_until:
+                    continue  # JupyterHub gives each person one server.
                 for task in range(habit.tasks):
                     hours = habit.hours * chance.lognormvariate(0, habit.spread)
                     job = Job(
@@ -48,6 +51,7 @@ class Demand:
                         limit_seconds=_limit(habit.limit_hours or 2 * habit.hours),
                         task=task if habit.tasks > 1 else None,
                     )
+                    open_until = at + job.seconds + SECONDS_PER_HOUR
                     yield _with_outcome(job, chance)
 
     def of_service(self, service: Service) -> Iterator[Job]:
@@ -101,10 +105,7 @@ class Demand:
             )
 
     def _arrivals(self, per_day: float, chance: Random) -> Iterator[int]:
-        """Drawn at the rate of the busiest hour, and thinned to that of their own.
-
-        They are more regular than pure chance, so that every week has some of each habit.
-        """
+        """More regular than pure chance, so that every week has some of each habit."""
         mean_gap = SECONDS_PER_DAY * _MEAN_LIVELINESS / per_day
         at, due = self._window.start, chance.random() * mean_gap
         while (at := at + chance.uniform(300, 1500)) < self._window.end:
@@ -114,10 +115,11 @@ class Demand:
                 yield int(at)
 
     def _as_taught(self, name: str, work: Work, at: float) -> Work:
-        hours_ago = (self._window.end - at) / SECONDS_PER_HOUR
-        if name in stories.HEEDING and hours_ago < stories.FIRST_NOTICES[name] - 12:
-            return replace(work, util_pct=work.util_pct + stories.GAIN_PCT)
-        return work
+        if name not in stories.HEEDING:
+            return work
+        due = self._window.end - stories.FIRST_NOTICES[name] * SECONDS_PER_HOUR
+        told = at > morning_before(due, self._utc_offset)
+        return replace(work, util_pct=work.util_pct + stories.GAIN_PCT) if told else work
 
     def _workdays(self, start: float, end: float) -> Iterator[float]:
         """The midnights that begin them."""

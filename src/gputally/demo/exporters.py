@@ -4,6 +4,7 @@ Their series come as Prometheus' query API gives them, or as the text of one scr
 those of a Prometheus with `honor_labels`, so they include `instance` and `cluster`.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
@@ -19,9 +20,12 @@ from gputally.model.units import BYTES_PER_MIB, SECONDS_PER_DAY
 from gputally.model.window import Window
 
 # Fewer samples than a real server has, so that a month is collected in seconds.
-SLOW_BEAT_SECONDS, QUICK_BEAT_SECONDS = 900, 300
-_QUICK_DAYS = 1
+SLOW_BEAT_SECONDS = 900
+_BEAT_SECONDS = 300  # On the last day.
+_QUICK_BEAT_SECONDS = 150  # A job is stopped, in a backtest too, only on samples this fresh.
 _MONTH, _WEEK, _LATELY = DAYS + 1, 8, 2
+_ENVELOPE = '{"status":"success","data":{"resultType":"matrix","result":[%s]}}'
+_MEMBER_NAME = re.compile(r'"(\w+)":')
 
 Labels = dict[str, object]
 
@@ -33,31 +37,46 @@ class Metric(Struct, frozen=True):
     value: pl.Expr  # Null where a device has no such series.
     digits: int = 0
     days: int = _WEEK  # How far back the server has it.
+    keeps_holders: bool = False  # The server drops the others' job and pod labels.
+    quick: bool = False  # Lately, it has the quick beat.
     per_pod: bool = False  # On a time-sliced card each pod has a value of its own.
 
 
 _DCGM = (
-    Metric("DEV_GPU_UTIL", pl.when(~_mig).then(100 * _busy), days=_MONTH, per_pod=True),
-    Metric("DEV_FB_USED", pl.col("mib"), per_pod=True),
-    Metric("DEV_FB_TOTAL", pl.col("total_mib")),
-    Metric("DEV_POWER_USAGE", pl.col("watts"), 1, days=_MONTH),
-    Metric("PROF_GR_ENGINE_ACTIVE", pl.when(_mig).then(_busy), 3, days=_MONTH),
-    Metric("DEV_MEM_COPY_UTIL", pl.when(~_mig).then(62 * _load * _load / _busy.clip(0.01))),
-    Metric("PROF_SM_ACTIVE", 0.9 * _load.clip(0, 1), 3, days=_LATELY),
-    Metric("PROF_PIPE_TENSOR_ACTIVE", 0.6 * _load.clip(0, 1) ** 2, 3),
-    Metric("DEV_GPU_TEMP", pl.col("temp_c")),
     Metric(
-        "DEV_MEMORY_TEMP",
+        "DCGM_FI_DEV_GPU_UTIL",
+        pl.when(~_mig).then(100 * _busy),
+        days=_MONTH,
+        keeps_holders=True,
+        per_pod=True,
+        quick=True,
+    ),
+    Metric("DCGM_FI_DEV_FB_USED", pl.col("mib"), per_pod=True),
+    Metric("DCGM_FI_DEV_FB_TOTAL", pl.col("total_mib")),
+    Metric("DCGM_FI_DEV_POWER_USAGE", pl.col("watts"), 1, days=_MONTH),
+    Metric(
+        "DCGM_FI_PROF_GR_ENGINE_ACTIVE",
+        pl.when(_mig).then(_busy),
+        3,
+        days=_MONTH,
+        keeps_holders=True,
+    ),
+    Metric("DCGM_FI_DEV_MEM_COPY_UTIL", pl.when(~_mig).then(62 * _load * _load / _busy.clip(0.01))),
+    Metric("DCGM_FI_PROF_SM_ACTIVE", 0.9 * _load.clip(0, 1), 3, days=_LATELY),
+    Metric("DCGM_FI_PROF_PIPE_TENSOR_ACTIVE", 0.6 * _load.clip(0, 1) ** 2, 3),
+    Metric("DCGM_FI_DEV_GPU_TEMP", pl.col("temp_c")),
+    Metric(
+        "DCGM_FI_DEV_MEMORY_TEMP",
         pl.when("hbm").then(pl.col("temp_c") + 1 + 4 * pl.col("card_load")),
         days=_LATELY,
     ),
-    Metric("DEV_SM_CLOCK", pl.col("clock_mhz")),
-    Metric("DEV_ENFORCED_POWER_LIMIT", pl.col("limit_watts"), days=_LATELY),
-    Metric("DEV_CLOCKS_EVENT_REASONS", pl.col("reasons"), days=_LATELY),
-    Metric("DEV_XID_ERRORS", pl.col("xid"), days=_LATELY),
-    Metric("DEV_ECC_SBE_VOL_TOTAL", pl.col("corrected"), days=_LATELY),
-    Metric("DEV_ECC_DBE_VOL_TOTAL", pl.col("failed"), days=_LATELY),
-    Metric("DEV_ROW_REMAP_FAILURE", pl.when(~_mig).then("failed"), days=_LATELY),
+    Metric("DCGM_FI_DEV_SM_CLOCK", pl.col("clock_mhz")),
+    Metric("DCGM_FI_DEV_ENFORCED_POWER_LIMIT", pl.col("limit_watts"), days=_LATELY),
+    Metric("DCGM_FI_DEV_CLOCKS_EVENT_REASONS", pl.col("reasons"), days=_LATELY),
+    Metric("DCGM_FI_DEV_XID_ERRORS", pl.col("xid"), days=_LATELY),
+    Metric("DCGM_FI_DEV_ECC_SBE_VOL_TOTAL", pl.col("corrected"), days=_LATELY),
+    Metric("DCGM_FI_DEV_ECC_DBE_VOL_TOTAL", pl.col("failed"), days=_LATELY),
+    Metric("DCGM_FI_DEV_ROW_REMAP_FAILURE", pl.when(~_mig).then("failed"), days=_LATELY),
 )
 _HAMI = (
     Metric("hami_container_device_utilization_ratio", 100 * _busy, days=_MONTH),
@@ -83,11 +102,10 @@ class Exporters:
     def text_at(self, instant: float) -> str:
         """Every exporter's page at any moment of the fleet's window, as one."""
         lines = []
-        for name, series in self._series([int(instant)], everything=True):
+        for name, series in self._series([int(instant)], stored=False):
             lines.append(f"# TYPE {name} {'counter' if _counts(name) else 'gauge'}")
             for labels, value in series.select("labels", "value").iter_rows():
-                pairs = (pair.split(":", 1) for pair in labels.split('","'))
-                inside = '",'.join(f"{key.strip(chr(34))}={rest}" for key, rest in pairs)
+                inside = _MEMBER_NAME.sub(r"\1=", labels)
                 lines.append(f"{name}{{{inside}}} {value}")
         return "\n".join(lines) + "\n"
 
@@ -96,63 +114,72 @@ class Exporters:
         results = []
         sample = pl.concat_str(pl.lit("["), "time", pl.lit(',"'), "value", pl.lit('"]'))
         times = self._times(window)
-        for name, series in self._series(times) if times else ():
+        for name, series in self._series(times, stored=True) if times else ():
             joined = series.group_by("series", maintain_order=True).agg(
                 pl.col("labels").first(), values=sample.str.join(",")
             )
             head = pl.lit(f'{{"metric":{{"__name__":"{name}",')
             result = pl.concat_str(head, "labels", pl.lit('},"values":['), "values", pl.lit("]}"))
             results += joined.select(result).to_series().to_list()
-        text = f'{{"status":"success","data":{{"resultType":"matrix","result":[{",".join(results)}]}}}}'
+        text = _ENVELOPE % ",".join(results)
         return Reply(
             source="telemetry", kind="query-reply", text=text, origin="the simulated Prometheus"
         )
 
     def _times(self, window: Window) -> list[int]:
+        """Those of the quickest metric. Every other has some of them."""
         last = self._fleet.now - 2
-        turn = last - _QUICK_DAYS * SECONDS_PER_DAY
-        first = int(self._fleet.window.start) - SECONDS_PER_DAY - 2
-        times = (*range(first, turn, SLOW_BEAT_SECONDS), *range(turn, last + 1, QUICK_BEAT_SECONDS))
+        turn = last - _LATELY * SECONDS_PER_DAY
+        first = last - _MONTH * SECONDS_PER_DAY
+        times = (
+            *range(first, turn, SLOW_BEAT_SECONDS),
+            *range(turn, last + 1, _QUICK_BEAT_SECONDS),
+        )
         return [at for at in times if window.start <= at <= window.end]
 
-    def _series(
-        self, times: Sequence[int], *, everything: bool = False
-    ) -> Iterator[tuple[str, pl.DataFrame]]:
+    def _series(self, times: Sequence[int], *, stored: bool) -> Iterator[tuple[str, pl.DataFrame]]:
         """For each metric: `series`, `labels` (members of a JSON object), `time` and `value`."""
+        age = self._fleet.now - 2 - pl.col("time")
+        beat = pl.when(age <= SECONDS_PER_DAY).then(_BEAT_SECONDS).otherwise(SLOW_BEAT_SECONDS)
+        for metric, rows in self._sources(times, stored=stored):
+            if stored:
+                on_beat = pl.lit(metric.quick) | (age % beat == 0)
+                rows = rows.filter(on_beat, age <= metric.days * SECONDS_PER_DAY)
+            if len(rows) and len(series := _values(metric, rows)):
+                yield metric.name, series
+
+    def _sources(
+        self, times: Sequence[int], *, stored: bool
+    ) -> Iterator[tuple[Metric, pl.DataFrame]]:
         held = self._signals.of_holders(times)
         devices = self._signals.of_devices(times, held)
         kinds = devices.select("device", "time", "sliced", "virtual", "named")
         answering = held.join(kinds, on=["device", "time"], maintain_order="left")
-
-        def each(
-            metrics: Sequence[Metric], rows: pl.DataFrame, prefix: str = ""
-        ) -> Iterator[tuple[str, pl.DataFrame]]:
-            for metric in metrics:
-                since = 0 if everything else self._fleet.now - metric.days * SECONDS_PER_DAY
-                if since <= times[-1] and len(series := _values(metric, rows, since)):
-                    yield prefix + metric.name, series
 
         # dcgm-exporter repeats a device's series for each holder that it knows of.
         named = answering.filter("named").select(
             "device", "time", "holder", own_busy="busy", own_mib="mib"
         )
         copies = self._on_devices(devices.join(named, on=["device", "time"], how="left"))
-        yield from each([metric for metric in _DCGM if not metric.per_pod], copies, "DCGM_FI_")
-        sharer = pl.col("sliced") & pl.col("holder").is_not_null()
-        cards = self._on_devices(
-            devices.filter("sliced").with_columns(holder=pl.lit(None, pl.Int64))
-        )
-        own = copies.filter(sharer).with_columns(busy="own_busy", mib="own_mib")
-        parts = [copies.filter(~pl.col("sliced")), cards, own]
-        per_pod = [metric for metric in _DCGM if metric.per_pod]
-        yield from each(per_pod, pl.concat(parts, how="diagonal"), "DCGM_FI_")
+        plain = self._on_devices(devices.with_columns(holder=pl.lit(None, pl.Int64)))
+        sliced = pl.col("sliced")
+        sharers = copies.filter(sliced, pl.col("holder").is_not_null())
+        sharers = sharers.with_columns(busy="own_busy", mib="own_mib").select(plain.columns)
+        for metric in _DCGM:
+            rows = copies if metric.keeps_holders or not stored else plain
+            if metric.per_pod:
+                rows = pl.concat(
+                    [rows.filter(~sliced).select(plain.columns), plain.filter(sliced), sharers]
+                )
+            yield metric, rows
 
         virtual = answering.filter("virtual").join(self._labels, on="holder", maintain_order="left")
-        yield from each(_HAMI, virtual.with_columns(series="holder", labels="monitor"))
+        virtual = virtual.with_columns(series="holder", labels="monitor")
+        yield from ((metric, virtual) for metric in _HAMI)
         hosts = held.filter("first_device").join(self._labels, on="holder", maintain_order="left")
         hosts = hosts.with_columns(series="holder", labels="host")
-        yield from each(_CGROUP, hosts.filter("in_slurm"))
-        yield from each(_CADVISOR, hosts.filter(~pl.col("in_slurm")))
+        yield from ((metric, hosts.filter("in_slurm")) for metric in _CGROUP)
+        yield from ((metric, hosts.filter(~pl.col("in_slurm"))) for metric in _CADVISOR)
 
     def _on_devices(self, rows: pl.DataFrame) -> pl.DataFrame:
         series = (pl.col("holder").fill_null(-1) + 1) * len(DEVICES) + pl.col("device")
@@ -182,12 +209,12 @@ def _counts(name: str) -> bool:
     return name.lower().endswith(("_total", "_total_seconds")) and "FB_" not in name
 
 
-def _values(metric: Metric, rows: pl.DataFrame, since: int) -> pl.DataFrame:
+def _values(metric: Metric, rows: pl.DataFrame) -> pl.DataFrame:
     value = metric.value.cast(pl.Float64).round(metric.digits)
     series = rows.select(
         "series", "labels", "time", value=value if metric.digits else value.cast(pl.Int64)
-    ).filter(pl.col("value").is_not_null(), pl.col("time") >= since)
-    if metric.name != "DEV_XID_ERRORS":
+    ).drop_nulls("value")
+    if metric.name != "DCGM_FI_DEV_XID_ERRORS":
         return series
     # Each code is a series of its own.
     code = pl.concat_str("labels", pl.lit(',"err_code":"'), "value", pl.lit('"'))

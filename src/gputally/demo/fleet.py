@@ -58,7 +58,7 @@ def simulate(now: float, seed: int = SEED) -> Fleet:
         jobs += own
     # Sorting is stable, so an array's tasks stay together and get adjoining numbers.
     fleet.jobs = sorted(
-        (job for job in jobs if job.submitted_at < fleet.now - 5), key=lambda job: job.submitted_at
+        (job for job in jobs if job.submitted_at < fleet.now - 60), key=lambda job: job.submitted_at
     )
     by_pool: defaultdict[str, list[Job]] = defaultdict(list)
     numbers = {True: _FIRST_JOB_ID, False: 0}

@@ -43,24 +43,23 @@ STARVED = (
 NOTIFIED = STARVED.split()[:12]
 
 _A100, _A100_X2, _A100_X4 = Ask("gpu"), Ask("gpu", 2, 16, 128), Ask("gpu", 4, 48, 480)
-_H100_X8 = Ask("large", 8, 96, 1400)
+_H100_X8, _H100_X16 = Ask("large", 8, 96, 1400), Ask("large", 8, 96, 1400, nodes=2)
 _SLICE = Ask("mig", cpus=2, mem_gib=24, profile="1g.10gb")
 _SHELL = Work(55, 11, 0.5, BURSTS, cpu_share=0.2, host_mem_share=0.25)
 
+# fmt: off
 _CAMPUS = (
     Habit(
         "vision/vit-finetune vision/unet-segment nlp/lora-sft robotics/ppo-train "
         "genomics/basecall chemistry/gnn-potential",
-        *(_A100_X2, Work(86, 52), 8, 2),
+        _A100_X2, Work(86, 52), 12, 1.7,
     ),
-    Habit(
-        "chemistry/md-replica physics/lattice-qcd nlp/asr-train", _A100_X4, Work(91, 58), 10, 1.1
-    ),
-    Habit(STARVED, _A100, Work(21, 24, 0.6, cpu_share=0.85), 5, 1.9, variety=0.4),
+    Habit("chemistry/md-replica physics/lattice-qcd nlp/asr-train", _A100_X4, Work(91, 58), 13, 1),
+    Habit(STARVED, _A100, Work(21, 24, 0.6, cpu_share=0.85), 6, 1.6, variety=0.4),
     # Too small for a whole A100.
     Habit(
         "physics/hparam-sweep climate/lstm-forecast neuro/cell-classify",
-        *(Ask("gpu", 1, 4, 32), Work(15, 5.2, 0.4, host_mem_share=0.3), 3.2, 1.3, 0.25),
+        Ask("gpu", 1, 4, 32), Work(15, 5.2, 0.4, host_mem_share=0.3), 3.6, 1.5, 0.25,
         tasks=10,
     ),
     # The same work, on a whole card and on a slice.
@@ -72,76 +71,74 @@ _CAMPUS = (
     # They stage data for an hour or so, and then work.
     Habit(
         "genomics/fold-predict vision/video-embed",
-        *(_A100, Work(90, 44, idle_first_minutes=80), 6, 1.8, 0.2),
+        _A100, Work(90, 44, idle_first_minutes=80), 6, 1.8, 0.2,
     ),
     # Built without CUDA.
     Habit("chemistry/dft-relax", _A100, Work(0, 0, cpu_share=0.95), 7, 1.2, 0.3),
     Habit("nlp/bash#1 vision/bash#2 neuro/jupyter#3", _A100, _SHELL, 3.5, 0.9, limit_hours=8),
-    Habit(
-        "nlp/llm-pretrain", Ask("large", 8, 96, 1400, nodes=2), Work(97, 72, 0.93), 26, 0.42, 0.2
-    ),
+    Habit("nlp/llm-pretrain", _H100_X16, Work(97, 72, 0.93), 26, 0.42, 0.2),
     Habit(
         "nlp/moe-train vision/video-diffusion genomics/protein-lm", _H100_X8, Work(93, 66), 13, 1
     ),
     Habit(
         "nlp/dpo-align climate/weather-emulator robotics/vla-train",
-        *(Ask("large", 4, 48, 640), Work(82, 55), 7, 1.8),
+        Ask("large", 4, 48, 640), Work(82, 55), 11, 1.8,
     ),
-    Habit("nlp/eval-harness physics/nbody", Ask("large", 1, 12, 128), Work(64, 38, 0.7), 4, 5),
+    Habit("nlp/eval-harness physics/nbody", Ask("large", 1, 12, 128), Work(64, 38, 0.7), 12, 3.3),
     Habit(
         "robotics/sim-rollout vision/nerf-render neuro/cryo-em chemistry/md-screen",
-        *(Ask("viz", 1, 8, 64), Work(74, 26, 0.75), 7, 6),
+        Ask("viz", 1, 8, 64), Work(74, 26, 0.75), 17, 4,
     ),
     # Flat out on an old card.
     Habit("physics/cfd-solve", Ask("legacy", 2, 16, 96), Work(98, 27, 0.95), 20, 1.6, 0.15, 0),
-    Habit("chemistry/md-equil climate/ocean-model", Ask("legacy"), Work(78, 14), 9, 3),
-    Habit("teaching/coursework#1 teaching/coursework#2", _SLICE, Work(58, 5.5, 0.6), 4, 3, tasks=4),
+    Habit("chemistry/md-equil climate/ocean-model", Ask("legacy"), Work(78, 14), 30, 3),
+    Habit(
+        "teaching/coursework#1 teaching/coursework#2", _SLICE, Work(58, 5.5, 0.6), 13, 2, tasks=4
+    ),
     Habit("teaching/jupyter#4 neuro/jupyter#5", _SLICE, Work(50, 4, 0.5, BURSTS), 5, 1.2),
     Habit(
         "vision/distill neuro/tracking",
-        *(Ask("mig", cpus=4, mem_gib=48, profile="2g.20gb"), Work(77, 14, 0.7), 8, 6),
+        Ask("mig", cpus=4, mem_gib=48, profile="2g.20gb"), Work(77, 14, 0.7), 18, 3,
     ),
     Habit(
         "nlp/qlora chemistry/retro-synth",
-        *(Ask("mig", cpus=6, mem_gib=96, profile="3g.40gb"), Work(83, 29, 0.7), 10, 5),
+        Ask("mig", cpus=6, mem_gib=96, profile="3g.40gb"), Work(83, 29, 0.7), 22, 3,
     ),
 )
 
 _CLOUD = (
     Habit(
         "foundation/llm-sft",
-        *(Ask("training", 8, 160, 1600, nodes=2), Work(94, 70, 0.9), 16, 0.55, 0.25),
+        Ask("training", 8, 160, 1600, nodes=2), Work(94, 70, 0.9), 16, 0.55, 0.25,
         kind="PyTorchJob",
     ),
     Habit(
         "ranking/ranker-train speech/tts-train",
-        *(Ask("training", 4, 64, 700), Work(79, 49), 9, 2),
+        Ask("training", 4, 64, 700), Work(79, 49), 14, 2,
         kind="PyTorchJob",
     ),
     Habit(
         "foundation/reward-model search/retriever-train",
-        Ask("training", 2, 32, 256),
-        Work(68, 41),
-        5,
-        3,
+        Ask("training", 2, 32, 256), Work(68, 41), 12, 2.2,
     ),
-    Habit("ranking/feature-train", Ask("mixed", 1, 12, 96), Work(71, 37), 6, 7),
+    Habit("ranking/feature-train", Ask("mixed", 1, 12, 96), Work(71, 37), 11, 4),
     Habit(
         "speech/vad-eval search/rerank-eval",
-        *(Ask("mixed", cpus=2, mem_gib=16, profile="1g.10gb"), Work(61, 6, 0.6), 4, 4),
+        Ask("mixed", cpus=2, mem_gib=16, profile="1g.10gb"), Work(61, 6, 0.6), 10, 3,
     ),
     Habit(
-        " ".join(f"notebooks/jupyter#{number}" for number in range(10, 22)),
-        *(Ask("notebooks", 1, 2, 8), Work(30, 2.2, 0.8, BURSTS, cpu_share=0.3), 14, 1.1, 0.6),
+        " ".join(f"notebooks/jupyter#{number}" for number in range(10, 26)),
+        Ask("notebooks", 1, 2, 8), Work(30, 2.2, 0.8, BURSTS, cpu_share=0.3), 40, 1.2, 0.6,
         variety=0.4,
         kind="Pod",
     ),
     Habit(
         "search/embed-batch speech/transcribe ranking/score-batch",
-        *(Ask("batch", 1, 4, 16, shares=2), Work(41, 8.5), 7, 8),
+        Ask("batch", 1, 4, 16, shares=2), Work(41, 8.5), 16, 4,
     ),
-    Habit("search/thumbnail", Ask("batch", 1, 2, 8), Work(17, 3.5), 5, 8),
+    Habit("search/thumbnail", Ask("batch", 1, 2, 8), Work(17, 3.5), 14, 5),
 )
+# fmt: on
 HABITS = (*_CAMPUS, *_CLOUD)
 
 

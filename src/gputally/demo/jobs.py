@@ -11,6 +11,7 @@ from gputally.model.units import SECONDS_PER_DAY, SECONDS_PER_HOUR
 BUSIEST_HOUR = 14
 WEEKEND_SHARE = 0.45
 QUIETEST_SHARE = 0.12
+_MAIL_HOUR = 9
 
 
 class Pattern(IntEnum):
@@ -88,6 +89,12 @@ class Job(Struct, kw_only=True, eq=False):
 
 def is_weekend(local_seconds: float) -> bool:
     return (local_seconds // SECONDS_PER_DAY + 3) % 7 >= 5  # The epoch was a Thursday.
+
+
+def morning_before(instant: float, utc_offset: int) -> int:
+    """When the site's daily mails last went out."""
+    since_morning = (instant + utc_offset - _MAIL_HOUR * SECONDS_PER_HOUR) % SECONDS_PER_DAY
+    return round(instant - since_morning)
 
 
 def liveliness(local_seconds: float) -> float:

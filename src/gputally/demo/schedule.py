@@ -9,9 +9,9 @@ from gputally.demo.jobs import Job
 from gputally.model.units import SECONDS_PER_HOUR
 from gputally.model.window import Window
 
-_PASSING_SECONDS = 6 * SECONDS_PER_HOUR  # After this nothing more is let past a waiting job.
+_PASSING_SECONDS = 10 * SECONDS_PER_HOUR  # After this nothing more is let past a waiting job.
 _PATIENCE_SECONDS = 30 * SECONDS_PER_HOUR
-_HANDOVER_SECONDS = 12
+_CYCLE_SECONDS = 40  # It looks at the queue this often.
 
 
 class Queue:
@@ -41,8 +41,8 @@ class Queue:
         for job in coming:
             self._advance(job.submitted_at)
             self._waiting.append(job)
-            self._start_what_fits(job.submitted_at + 1)
-        self._advance(until - _HANDOVER_SECONDS)
+            self._start_what_fits(job.submitted_at)
+        self._advance(until - _CYCLE_SECONDS - 5)
 
     def _book(self, devices: Iterable[Device], window: Window) -> None:
         for device in devices:
@@ -65,7 +65,7 @@ class Queue:
             if waited > _PATIENCE_SECONDS:
                 job.given_up_at = job.submitted_at + _PATIENCE_SECONDS
             elif not blocked and job.ask not in refused and (devices := self._place(job, at)):
-                job.started_at, job.devices = max(at, job.submitted_at + 1), devices
+                job.started_at, job.devices = at + 1 + job.number % _CYCLE_SECONDS, devices
                 self._taken.update(dict.fromkeys(devices, job.ask.shares))
                 heapq.heappush(self._endings, (job.started_at + job.seconds, job.number, job))
             else:
@@ -80,7 +80,7 @@ class Queue:
         return sum(count >= job.ask.gpus for count in unbooked) >= job.ask.nodes
 
     def _is_open(self, device: Device, job: Job, at: int) -> bool:
-        end = at + job.seconds + _HANDOVER_SECONDS
+        end = at + job.seconds + _CYCLE_SECONDS + 1
         return device.profile == job.ask.profile and not any(
             each.start < end and at < each.end for each in self._booked.get(device, ())
         )

@@ -1,7 +1,7 @@
 """What each job and device would measure at any moment. Nothing depends on when it is asked."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import polars as pl
 from msgspec import Struct, structs
@@ -14,6 +14,7 @@ from gputally.model.runs import Sharing
 from gputally.model.units import BYTES_PER_GIB, MIB_PER_GIB, SECONDS_PER_DAY, SECONDS_PER_HOUR
 
 _THERMAL_SLOWDOWN_BIT, _IDLE_BIT = 0x20, 0x1
+_HOLDING = "holder device place job start end cpus host_gib".split()
 _time, _busy, _load = pl.col("time"), pl.col("busy"), pl.col("load")
 
 
@@ -31,22 +32,8 @@ class Signals:
         self._fleet = fleet
         self.holders = [Holder(job, rank) for job in fleet.jobs for rank in range(len(job.nodes))]
         self._holdings = pl.DataFrame(
-            [
-                (number, device.number, device.node, place, job.number, job.started_at)
-                + (
-                    job.ended_at,
-                    job.ask.cpus,
-                    job.ask.mem_gib,
-                    *map(float, structs.astuple(job.work)),
-                )
-                for number, (job, rank) in enumerate(map(structs.astuple, self.holders))
-                for place, device in enumerate(job.devices)
-                if device.node == job.nodes[rank]
-            ],
-            schema=[
-                *"holder device node place job start end cpus host_gib".split(),
-                *jobs.Work.__struct_fields__,
-            ],
+            [row for each in enumerate(self.holders) for row in _holdings(*each)],
+            schema=[*_HOLDING, *jobs.Work.__struct_fields__],
             orient="row",
         )
         self._devices = pl.DataFrame(
@@ -200,6 +187,15 @@ class Signals:
             & _time.is_between(*structs.astuple(self._fleet.during(spell)))
             for spell in stories.EXPORTER_OUTAGES
         )
+
+
+def _holdings(number: int, holder: Holder) -> Iterator[tuple[float | None, ...]]:
+    job = holder.job
+    node, work = job.nodes[holder.rank], [float(each) for each in structs.astuple(job.work)]
+    facts = job.number, job.started_at, job.ended_at, job.ask.cpus, job.ask.mem_gib, *work
+    for place, device in enumerate(job.devices):
+        if device.node == node:
+            yield number, device.number, place, *facts
 
 
 def _noise(key: str, tick: pl.Expr) -> pl.Expr:

@@ -9,7 +9,7 @@ from gputally.demo import stories
 from gputally.demo.fleet import Fleet
 from gputally.demo.habits import OWNERS
 from gputally.demo.hardware import SLURM
-from gputally.demo.jobs import Job
+from gputally.demo.jobs import Job, morning_before
 from gputally.model.actions import Action, Status, Subject
 from gputally.model.units import SECONDS_PER_DAY, SECONDS_PER_HOUR
 from gputally.model.window import iso_utc
@@ -107,7 +107,8 @@ def _mails(fleet: Fleet) -> Iterator[tuple[float, str, list[Job]]]:
     weekly = [("low-gpu-efficiency", *each) for each in stories.FIRST_NOTICES.items()]
     for rule, name, hours in (*weekly, *stories.OTHER_NOTICES):
         own = [job for job in fleet.jobs_of(SLURM) if job.owner == OWNERS[name] and job.started_at]
-        for at in range(fleet.ago(hours), fleet.now, _WEEK_SECONDS):
+        first = morning_before(fleet.ago(hours), fleet.utc_offset)
+        for at in range(first, fleet.now, _WEEK_SECONDS):
             if jobs := [j for j in own if j.is_over(at) and not j.is_over(at - _WEEK_SECONDS)]:
                 yield at, rule, sorted(jobs, key=lambda job: -job.seconds)[:3]
             if name in stories.HEEDING:

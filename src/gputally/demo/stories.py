@@ -35,7 +35,7 @@ class Fault(Struct, frozen=True):
     began: float
 
 
-# It corrects errors for days. Then comes one that it cannot correct or remap, and the job dies.
+# It corrects errors for a day and a half. Then one cannot be corrected, and its job dies.
 FAILING_CARD = Fault("a07", 2, 9.4)
 FIRST_CORRECTED_ERROR = 44
 HOT_CARD = Fault("train-02", 5, 31)
@@ -50,25 +50,26 @@ EXPORTER_OUTAGES = (Spell(("h01", "h02"), 82, 71), Spell(("v04",), 5.2))
 _TRAINING = Work(95, 69, 0.9)
 _H100_X8, _CLOUD_X8 = Ask("large", 8, 96, 1400), Ask("training", 8, 160, 1600)
 
+# fmt: off
 HOARDER = Plant(
     "nlp/bash#1",
     Ask("large", 4, 48, 640),
     Work(70, 0.6, 0.6, stops_after_minutes=50, cpu_share=0.3, host_mem_share=0.05),
-    *(63, 168, ("h05",)),
+    63, 168, ("h05",),
     limit_hours=168,
 )
 OVERSIZED = Plant(
     "neuro/cell-classify",
     Ask("gpu", 1, 8, 128),
     Work(13, 4.8, 0.4, cpu_share=0.16, host_mem_share=0.07),
-    *(40, 31, ("a02",)),
+    40, 31, ("a02",),
     workload="cell-classify-full",
 )
 STRANDING = Plant(
     "genomics/read-align",
     Ask("gpu", 1, 64, 256),
     Work(34, 17, 0.6, cpu_share=0.9),
-    *(7, 30, ("a11",)),
+    7, 30, ("a11",),
     workload="assemble",
 )
 UNMEASURED = Plant(
@@ -76,10 +77,24 @@ UNMEASURED = Plant(
 )
 VICTIM = Plant(
     "chemistry/md-replica",
-    *(Ask("gpu", 4, 48, 480), Work(92, 58), 20, 20 - FAILING_CARD.began + 0.02, ("a07",)),
+    Ask("gpu", 4, 48, 480), Work(92, 58), 20, 20 - FAILING_CARD.began + 0.02, ("a07",),
     outcome="FAILED",
 )
+SLOW_STARTER = Plant(
+    "genomics/fold-predict", Ask("gpu"), Work(90, 44, idle_first_minutes=100), 30, 7, ("a04",)
+)
+NEVER_STARTER = Plant(
+    "chemistry/dft-relax", Ask("gpu"), Work(0, 0, cpu_share=0.95), 35, 11, ("a05",)
+)
+HEATED = Plant(
+    "foundation/llm-sft",
+    Ask("training", 8, 160, 1600, 2), _TRAINING, 44, 70, ("train-01", "train-02"),
+    workload="llm-continued",
+    kind="PyTorchJob",
+)
 PLANTS = (
+    SLOW_STARTER,
+    NEVER_STARTER,
     HOARDER,
     OVERSIZED,
     STRANDING,
@@ -87,39 +102,27 @@ PLANTS = (
     VICTIM,
     Plant(
         "vision/nerf-render",
-        *(Ask("viz"), Work(70, 26), 30, 30 - APPLICATION_FAULT.began + 0.02, ("l02",)),
+        Ask("viz"), Work(70, 26), 30, 30 - APPLICATION_FAULT.began + 0.02, ("l02",),
         outcome="FAILED",
     ),
+    # These see to it that no whole node is free.
     Plant(
         "nlp/llm-pretrain",
-        Ask("large", 8, 96, 1400, 2),
-        Work(97, 72, 0.93),
-        97,
-        120,
-        ("h01", "h02"),
+        Ask("large", 8, 96, 1400, 2), Work(97, 72, 0.93), 97, 120, ("h01", "h02"),
     ),
     Plant("genomics/protein-lm", _H100_X8, _TRAINING, 11, 20, ("h03",)),
     Plant("robotics/vla-train", Ask("large", 4, 48, 640), Work(82, 55), 5, 9, ("h04",)),
-    Plant(
-        "foundation/llm-sft",
-        *(Ask("training", 8, 160, 1600, 2), _TRAINING, 44, 70, ("train-01", "train-02")),
-        workload="llm-continued",
-        kind="PyTorchJob",
-    ),
+    HEATED,
     Plant(
         "speech/tts-train",
-        Ask("training", 4, 64, 700),
-        Work(79, 49),
-        6,
-        12,
-        ("train-03",),
+        Ask("training", 4, 64, 700), Work(79, 49), 6, 12, ("train-03",),
         kind="PyTorchJob",
     ),
     Plant(
         "search/retriever-train",
         Ask("training", 1, 16, 128),
         Work(50, 23, 0.5, Pattern.BURSTS, stops_after_minutes=300, cpu_share=0.2),
-        *(118, 400, ("train-04",)),
+        118, 400, ("train-04",),
         workload="scratch",
         kind="Notebook",
     ),
@@ -128,14 +131,15 @@ PLANTS = (
     Plant("physics/hparam-sweep", Ask("gpu", 1, 4, 32), Work(15, 5.2, 0.4), 0.9, 3.2, tasks=48),
     Plant("foundation/reward-model", _CLOUD_X8, _TRAINING, 1.6, 8, kind="PyTorchJob"),
 )
+# fmt: on
 
 # When each was first told of their low efficiency. All but the last two then do better.
-FIRST_NOTICES = {name: (19 - 0.75 * place) * 24 for place, name in enumerate(NOTIFIED)}
+FIRST_NOTICES = {name: (15 - 0.65 * place) * 24 for place, name in enumerate(NOTIFIED)}
 HEEDING = NOTIFIED[:-2]
 GAIN_PCT = 38
 # Rule, habit, and the first notice. They change nothing.
 OTHER_NOTICES = (
-    ("zero-util-gpu-hours", "chemistry/dft-relax", 17 * 24 + 2),
-    ("gpu-model-too-powerful", "physics/hparam-sweep", 9 * 24 + 2),
-    ("gpu-model-too-powerful", "climate/lstm-forecast", 2 * 24 + 2),
+    ("zero-util-gpu-hours", "chemistry/dft-relax", 17 * 24),
+    ("gpu-model-too-powerful", "physics/hparam-sweep", 9 * 24),
+    ("gpu-model-too-powerful", "climate/lstm-forecast", 2 * 24),
 )

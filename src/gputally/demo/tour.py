@@ -6,4 +6,11 @@ from gputally.demo.fleet import Fleet
 
 def tour(fleet: Fleet) -> list[str]:
     oversized = fleet.planted[stories.OVERSIZED].slurm_id
-    return ["free", f"job {oversized}", "alerts", "health", "ledger", f"rightsize {oversized}"]
+    return [
+        "free",
+        f"job {oversized}",
+        f"rightsize {oversized}",
+        "alerts",
+        "health --since 2d",
+        "ledger --by pool --table ledger",
+    ]

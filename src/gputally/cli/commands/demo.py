@@ -19,9 +19,13 @@ from gputally.model.errors import UsageError
     "--port", type=click.IntRange(0, 65535), metavar="N", help="8765 by default; 0 picks one."
 )
 def command(no_serve: bool, store: str | None, host: str | None, port: int | None) -> int:
-    """See gputally work on a simulated fleet: two clusters, 220 GPUs, 30 days.
+    """See gputally work on a simulated fleet: two clusters, 216 GPUs, 30 days.
 
     It reads no real cluster, store or config, and sends nothing.
+
+    \b
+    gputally demo
+    gputally demo --no-serve --store demo.db
     """
     from gputally.cli.demo_site import build_site, without_own_settings
     from gputally.cli.frame import read_config
