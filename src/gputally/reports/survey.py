@@ -11,16 +11,18 @@ import polars as pl
 
 from gputally.analysis.advice.needs import Need, needs_of
 from gputally.analysis.advice.offers import Market
-from gputally.analysis.advice.table import advice_table, family_of, wants_gpus
+from gputally.analysis.advice.table import STORED_COLUMNS, advice_table, family_of, wants_gpus
 from gputally.model.advice import AdviceSettings, Change, NodeLayout
 from gputally.model.cards import Hardware
 from gputally.model.fleet import Snapshot, Stock
 from gputally.model.runs import Phase, Run
 from gputally.model.scheduler import RunQuery
 from gputally.model.window import Window
+from gputally.reports.connect.telemetry import connect
 from gputally.reports.measure import measure
 from gputally.reports.prices import price_list
 from gputally.reports.site import Site
+from gputally.reports.stored_history import stored_history
 
 _FAMILY = pl.col("family")
 
@@ -78,8 +80,24 @@ class Survey:
 
     @classmethod
     def of_window(cls, site: Site) -> Self:
-        query = RunQuery(window=site.window)
-        return cls.of_runs(site, site.history(query), site.window)
+        """A store has most of the table ready."""
+        window, query = site.window, RunQuery(window=site.window)
+        if window is None or (stored := stored_history(site, query, with_advice=True)) is None:
+            return cls.of_runs(site, site.history(query), window)
+        table = (
+            stored.table.select(*STORED_COLUMNS, unsettled=pl.col("devices").is_null())
+            .rename(STORED_COLUMNS)
+            .with_row_index("row")
+            .filter("wants_gpus")
+        )
+        began = pl.col("started_at")
+        cut = (began < window.start) | (began + pl.col("seconds") > window.end)
+        has_readings = site.source(connect) is not None
+        stale = (pl.col("unsettled") | cut & has_readings).fill_null(False) & ~pl.col("waiting")
+        rows = table.filter(stale)["row"]
+        measured = _measured_table(site, stored.runs(rows.to_list()), window).with_columns(row=rows)
+        table = pl.concat([table.filter(~stale).select(measured.columns), measured]).sort("row")
+        return cls(site, window, table, stored.runs)
 
     @cached_property
     def needs(self) -> list[Need]:
