@@ -104,7 +104,8 @@ def test_running_jobs_are_measured_in_the_prometheus_of_jobstats(
     config = f"jobstats-config-path: .\ngpu-model-too-powerful: {{{entry}}}"
     (tmp_path / "config.yaml").write_text(config)
     try:
-        asked = "nothing in the telemetry ties a GPU to it"
-        wait_until(lambda: asked in gputally("shield", ALERT, env=slurm.env).stdout, "its query")
+        elapsed = f"sacct -nXP -o ElapsedRaw -j {job}"
+        wait_until(lambda: int(slurm.shell(elapsed)) > 1, "a second")
+        assert "has no GPU samples" in gputally("shield", ALERT, env=slurm.env).stderr
     finally:
         slurm.end_job(job)
