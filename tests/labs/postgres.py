@@ -12,14 +12,13 @@ import pytest
 from tests.labs.support import free_port, require
 
 # Debian keeps the server's programs off PATH.
-PROGRAMS = max(Path("/usr/lib/postgresql").glob("*/bin"), default=None)
+PATH = os.pathsep.join([*map(str, Path("/usr/lib/postgresql").glob("*/bin")), os.environ["PATH"]])
 
 
 class Postgres:
-    def __init__(self, prefix=()):
-        """`prefix` is a command that the server is started through."""
-        self._prefix = prefix
-        require("initdb", "pg_ctl", path=PROGRAMS)
+    def __init__(self):
+        self.prefix = ()  # A command that the server is started through.
+        require("initdb", "pg_ctl", path=PATH)
         self.port = free_port()
         self.folder = Path(tempfile.mkdtemp(prefix="postgres-", dir="/tmp"))
         self._user = None if os.geteuid() else "nobody"  # It refuses to run as root.
@@ -57,11 +56,10 @@ class Postgres:
         return f"{server}/{name}"
 
     def _run(self, program, *arguments, check=True):
-        path = os.pathsep.join(filter(None, [PROGRAMS and str(PROGRAMS), os.environ["PATH"]]))
-        command = [shutil.which(program, path=path), "-D", self.folder / "data", *arguments]
+        command = [shutil.which(program, path=PATH), "-D", self.folder / "data", *arguments]
         as_user = ["setpriv", f"--reuid={self._user}"] if self._user else []
-        command = [*self._prefix, *as_user, *command]
-        done = subprocess.run(command, cwd=self.folder, capture_output=True)
+        command = [*self.prefix, *as_user, *command]
+        done = subprocess.run(command, cwd=self.folder, env={"PATH": PATH}, capture_output=True)
         assert done.returncode == 0 or not check, done.stderr.decode()
 
 

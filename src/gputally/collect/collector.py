@@ -24,6 +24,7 @@ from gputally.model.units import SECONDS_PER_DAY, SECONDS_PER_HOUR, duration_tex
 from gputally.model.window import Window, iso_utc
 from gputally.store.leases import Leases
 from gputally.store.lines import Lines
+from gputally.store.overwrite import SLOT_SECONDS
 from gputally.store.runs import Runs
 from gputally.store.store import NO_SCHEDULER, Store
 
@@ -213,18 +214,21 @@ class _Pass:
         for keeper, runs in self._listed(list(due), Window(start, end)):
             self._take(keeper, runs, due, current=current)
         going = [keeper for keeper in due if not keeper.stuck]
-        if self._readings and (reading := list(due) if self._sources.fleeting else going):
-            late = widened(step).start if first else step.start - self._settings.late_samples
-            until = self._now + 1
-            if all(own.end == keeper.state.first_at for keeper, own in due.items()):
-                until = widened(Window(step.end, step.end)).start  # The rest was read before.
-            elif step.end == self._wanted.end:
-                step = Window(step.start, end)
-            self._readings.read(reading, [Window(late, step.end + current)], until)
-            for keeper in going if self._readings.failed and not self._sources.fleeting else ():
-                keeper.state.unread = windows.joined([*keeper.state.unread, Window(late, step.end)])
+        self._read(step, list(due) if self._sources.fleeting else going)
         for keeper in going:
             keeper.extend(due[keeper])
+
+    def _read(self, step: Window, keepers: list[Keeper]) -> None:
+        if not (self._readings and keepers):
+            return
+        late = self._settings.late_samples
+        # A scrape is dated now, and a window leaves out its end.
+        window, until = Window(step.start - late, step.end + (step.end == self._now)), self._now + 1
+        if all(keeper.state.first_at == step.end for keeper in keepers):
+            until = (step.end - late) // SLOT_SECONDS * SLOT_SECONDS  # The rest was read before.
+        self._readings.read(keepers, [window], until)
+        for keeper in keepers if self._readings.failed and not self._sources.fleeting else ():
+            keeper.state.unread = windows.joined([*keeper.state.unread, window])
 
     def _listed(
         self, keepers: list[Keeper], window: Window

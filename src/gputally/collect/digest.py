@@ -6,17 +6,19 @@ from collections.abc import Sequence
 
 import polars as pl
 
+from gputally.analysis.advice.table import STORED_COLUMNS, stored_columns
 from gputally.model.runs import Phase, Run
 from gputally.model.usage import Usage
 from gputally.rules.frame import FIGURE_SCHEMA, FRAME_VERSION, RUN_SCHEMA, run_table, usage_frame
 from gputally.store.runs import lifetime, row_of, usages_of
 from gputally.store.store import Store
 
-VERSION = f"{FRAME_VERSION}-{zlib.crc32(' '.join(RUN_SCHEMA | FIGURE_SCHEMA).encode())}"
+_COLUMNS = " ".join([*RUN_SCHEMA, *FIGURE_SCHEMA, *STORED_COLUMNS])
+VERSION = f"{FRAME_VERSION}-{zlib.crc32(_COLUMNS.encode())}"
 OWN_COLUMNS = ("stored_row", "stored_since", "stored_until", "settled")
 
 
-def digest(store: Store, runs: Sequence[Run]) -> pl.DataFrame:
+def digest(store: Store, runs: Sequence[Run], *, with_advice: bool = False) -> pl.DataFrame:
     """`settled`: its summary is complete, so telemetry would not be asked."""
     usages = [each or Usage() for each in usages_of(store, runs)]
     lives = list(map(lifetime, runs))
@@ -27,11 +29,12 @@ def digest(store: Store, runs: Sequence[Run]) -> pl.DataFrame:
     }
     measured = pl.col("util_devices")
     complete = (measured > 0) & (measured >= pl.col("devices"))
-    return (
+    table = (
         run_table(runs)
         .hstack(usage_frame(runs, usages))
         .with_columns(**own, settled=(pl.col("phase") == Phase.ENDED.value) & complete)
     )
+    return table.hstack(stored_columns(runs, usages)) if with_advice else table
 
 
 def packed(table: pl.DataFrame) -> bytes:
@@ -40,5 +43,6 @@ def packed(table: pl.DataFrame) -> bytes:
     return buffer.getvalue()
 
 
-def unpacked(content: bytes) -> pl.DataFrame:
-    return pl.read_ipc(io.BytesIO(content))
+def unpacked(content: bytes, *, with_advice: bool = False) -> pl.DataFrame:
+    columns = None if with_advice else [*RUN_SCHEMA, *FIGURE_SCHEMA, *OWN_COLUMNS]
+    return pl.read_ipc(io.BytesIO(content), columns=columns)

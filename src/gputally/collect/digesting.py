@@ -23,7 +23,7 @@ def refresh(keeper: Keeper) -> None:
         runs = Runs(store, cluster).overlapping(
             None, ending_in=Window(since, since + DIGEST_SECONDS)
         )
-        content = packed(digest(store, runs))
+        content = packed(digest(store, runs, with_advice=True))
         with keeper.writing():
             digests.put(since, content)
             digests.forget(before=first)

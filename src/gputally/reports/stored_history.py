@@ -1,6 +1,7 @@
 """The runs that rules judge, straight from the store's digests."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 import polars as pl
 from msgspec import Struct
@@ -36,7 +37,7 @@ class StoredRuns(Struct):
         return [found[row] for row in rows]
 
 
-def stored_history(site: Site, query: RunQuery) -> StoredRuns | None:
+def stored_history(site: Site, query: RunQuery, *, with_advice: bool = False) -> StoredRuns | None:
     """What `site.history(query)` gives; None where no store is read."""
     if site.stored is None or query.window is None or not site.schedulers:
         return None
@@ -45,7 +46,7 @@ def stored_history(site: Site, query: RunQuery) -> StoredRuns | None:
     if not clusters or not (every or set(query.clusters) <= {each.name for each in clusters}):
         return None  # The usual way names the clusters that are missing.
     with store.database.reading():
-        tables = [_table(store, each, query.window, query.pools) for each in clusters]
+        tables = [_table(store, each, query.window, query.pools, with_advice) for each in clusters]
     table = pl.concat(tables).sort(pl.col("submitted_at").fill_null(0), "stored_row")
     has_buckets = any(each.state.has_buckets for each in site.stored.clusters)
     known = pl.col("settled") | (not has_buckets)
@@ -59,7 +60,9 @@ def stored_history(site: Site, query: RunQuery) -> StoredRuns | None:
     )
 
 
-def _table(store: Store, cluster: Cluster, window: Window, pools: Sequence[str]) -> pl.DataFrame:
+def _table(
+    store: Store, cluster: Cluster, window: Window, pools: Sequence[str], with_advice: bool
+) -> pl.DataFrame:
     ready = Digests(store, cluster, VERSION).ending_after(window.start)
     starts = [window.start, *(period.end for period in ready)]
     ends = [*(period.start for period in ready), 2 * OPEN]
@@ -69,7 +72,6 @@ def _table(store: Store, cluster: Cluster, window: Window, pools: Sequence[str])
         if gap.seconds > 0
         for run in Runs(store, cluster).overlapping(window, pools, ending_in=gap)
     ]
-    table = pl.concat([*map(unpacked, ready.values()), digest(store, rest)])
     inside = [
         pl.col("stored_until") >= window.start,
         pl.col("stored_since") <= window.end,
@@ -78,4 +80,9 @@ def _table(store: Store, cluster: Cluster, window: Window, pools: Sequence[str])
     if pools:
         listed = pl.format(",{},", "pool")
         inside.append(listed.str.contains_any([f",{pool}," for pool in pools]))
-    return table.filter(*inside).with_columns(stored_cluster=pl.lit(cluster.id, pl.Int64))
+    parts = chain(
+        (unpacked(each, with_advice=with_advice) for each in ready.values()),
+        [digest(store, rest, with_advice=with_advice)],
+    )
+    table = pl.concat(each.filter(*inside) for each in parts)  # Each is let go once it is filtered.
+    return table.with_columns(stored_cluster=pl.lit(cluster.id, pl.Int64))

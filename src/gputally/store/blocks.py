@@ -79,10 +79,9 @@ class Blocks:
     def chunks(self, query: Query, window: Window) -> Iterator[Chunk]:
         devices, shelves, families = self._narrowed(query)
         for part in self.parts(query, window):
-            rows = _within(self._read(part, shelves, families), part)
-            if devices is not None:
-                rows = rows.filter(pl.col("device").is_in(devices))
-            yield self._chunk(rows, part, query.readings)
+            rows = self._read(part, shelves, families)
+            wanted = [] if devices is None else [pl.col("device").is_in(devices)]
+            yield self._chunk(_within(rows, part, *wanted), part, query.readings)
 
     def parts(self, query: Query, window: Window) -> list[Window]:
         """The window in steps of bounded size; none if it has no buckets."""
@@ -183,7 +182,7 @@ class Blocks:
         )
         try:
             frames = [pl.read_ipc(io.BytesIO(content)) for (content,) in found]
-            return pl.concat(frames or [pl.DataFrame(schema=_SCHEMA)], rechunk=True)
+            return pl.concat(frames or [pl.DataFrame(schema=_SCHEMA)], rechunk=False)
         except (pl.exceptions.PolarsError, OSError) as error:
             raise StoreError(
                 f"Buckets in the store {self._store.place} are damaged: {error}. Restore a backup."
@@ -238,8 +237,8 @@ class Blocks:
         return Chunk(window=window, devices=list(devices.values()), channels=channels, spans=spans)
 
 
-def _within(rows: pl.DataFrame, window: Window) -> pl.DataFrame:
-    return rows.filter(_start.is_between(window.start, window.end, closed="left"))
+def _within(rows: pl.DataFrame, window: Window, *more: pl.Expr) -> pl.DataFrame:
+    return rows.filter(_start.is_between(window.start, window.end, closed="left"), *more)
 
 
 def _packed(rows: pl.DataFrame) -> bytes:

@@ -20,8 +20,9 @@ _CONNECT_SECONDS = 10
 _MIGRATION_LOCK = 0x677075  # "gpu"
 _NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "panfs", "weka")
 _REMEDIES = {
-    "full": "Free some space there; nothing that was stored is lost.",
-    "no space": "Free some space there; nothing that was stored is lost.",
+    **dict.fromkeys(
+        ("is full", "no space", "disk space"), "Free some space; nothing that was stored is lost."
+    ),
     "i/o error": "Check the disk, its free space and your quota.",
     "locked": "Another program has kept it locked for a minute.",
     "not a database": "Name a file that `gputally collect` made, or a new one.",
