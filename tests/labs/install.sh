@@ -7,7 +7,7 @@ cd "$(dirname "$0")/../.."
 packages=(
   slurm-wlm slurmdbd munge mariadb-server prometheus victoria-metrics postgresql
   chromium fonts-dejavu-core slapd ldap-utils prometheus-alertmanager
-  iproute2 jq openssl util-linux gcc libc6-dev time
+  iproute2 jq openssl util-linux gcc libc6-dev time systemd
 )
 
 lacking() {
@@ -33,10 +33,10 @@ if ((${#missing[@]})); then
   fi
 fi
 
-if [[ ! -x ${KUBE_LAB_BIN:-.labs/kube/bin}/kube-apiserver ]]; then
+if [[ ! -x ${KUBE_LAB_BIN:-.labs/kube/bin}/helm ]]; then
   if command -v micromamba >/dev/null; then
     micromamba create --yes --quiet --prefix "$PWD/.labs/kube" --channel conda-forge \
-      kubernetes-server kubernetes-client etcd
+      kubernetes-server kubernetes-client kubernetes-helm etcd
   else
     lacking "Kubernetes is installed with micromamba, which is not on PATH; its tests will be skipped"
   fi
