@@ -109,11 +109,11 @@ class Keeper:
     ) -> None:
         """Of the hosts' many series, only those of runs are kept."""
         ours = {key for run in runs for key in label_keys(run)}
-        keys = {each.key for each in devices}
+        own, keys = set(devices), {each.key for each in devices}
         places = [
             place
             for place, each in enumerate(chunk.channels)
-            if each.device.key not in keys
+            if not (each.device in own or each.device.key in keys)
             or (
                 each.device.hardware is Hardware.HOST
                 and (each.holder and each.holder.id) not in ours

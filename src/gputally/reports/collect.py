@@ -11,6 +11,7 @@ from gputally.collect.scrapes import Scrapes
 from gputally.collect.settings import CollectSettings
 from gputally.model.errors import SourceError, UsageError
 from gputally.model.report import Column, Kind, Report, Row, Table
+from gputally.model.scheduler import RunQuery
 from gputally.reports.connect.telemetry import cleaned, open_feed
 from gputally.reports.site import NO_SCHEDULER, Site
 from gputally.store.store import Store
@@ -69,13 +70,10 @@ class Collecting:
             from gputally.reports.connect.jobstats import add_external_summaries
 
             sources.add_summaries = partial(add_external_summaries, site)
-        asked = (
-            window and window.start and (settings.since or site.offline) and not self._since_done
-        )
         outcomes = self.collector.run_pass(
             sources,
             site.now,
-            since=window.start if window and asked else None,
+            since=None if self._since_done else _since(site),
             until=window.end if window else None,
             days=settings.days,
         )
@@ -121,6 +119,15 @@ def collect_until(
             # Just after the late samples of a bucket are in, so that it is read only once more.
             pause = interval - (time.time() - settings.late_samples - 5) % interval
             stop.wait(min(pause, settings.lease / 2) if waiting else pause)
+
+
+def _since(site: Site) -> float | None:
+    """As it was asked for. Saved input is taken whole."""
+    window = site.window
+    if window and window.start and (site.settings.since or site.offline):
+        return window.start
+    runs = site.history(RunQuery(window=None), required=False) if site.offline else []
+    return min((run.started_at for run in runs if run.started_at), default=None)
 
 
 def _row(outcome: Outcome) -> Row:

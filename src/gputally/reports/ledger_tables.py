@@ -7,16 +7,16 @@ from msgspec.structs import replace
 
 from gputally.analysis.ledger.statement import Pricing, Tally
 from gputally.model.calendar import Period
-from gputally.model.ledger import Account, Amounts, Line, Loss
+from gputally.model.ledger import Account, Line, Loss
 from gputally.model.prices import PriceList
 from gputally.model.report import Column, Kind, Row, Table
-from gputally.model.units import SECONDS_PER_HOUR, counted
+from gputally.model.units import counted
+from gputally.reports.ledger_figures import as_hours, as_money, figures
 
 GROUPINGS = ("cluster", "pool", "model", "group", "owner", "workload")
 _WITH_CAPACITY = GROUPINGS[:3]
 _ROWS_SHOWN = 25
 _WASTE_SHOWN = 10
-_JOULES_PER_KWH = 3.6e6
 _UNKNOWN = "(unknown)"
 
 Label = tuple[str | None, ...]
@@ -52,26 +52,6 @@ _HURT = [
     Column("jobs_waiting", Kind.DECIMAL),
 ]
 _LOST = Column("lost_hours", Kind.DECIMAL, "GPU-hours lost")
-
-
-def _hours(seconds: float) -> float:
-    return max(0.0, round(seconds / SECONDS_PER_HOUR, 9))
-
-
-def _money(amount: float | None) -> float | None:
-    return amount and round(amount, 9)
-
-
-def _kwh(joules: float) -> float | None:
-    return round(joules / _JOULES_PER_KWH, 9) if joules > 1e-3 else None
-
-
-def _unused(amounts: Amounts) -> float:
-    return amounts.unused + amounts.told_unused
-
-
-def _capacity(amounts: Amounts) -> float:
-    return amounts.unavailable + amounts.free + amounts.stranded + amounts.held
 
 
 def _labeller(by: str) -> Callable[[Line | Loss], Label]:
@@ -219,41 +199,8 @@ class LedgerTables:
         return sorted(rows, key=_worst_first)
 
     def _figures(self, tally: Tally, lost_seconds: float) -> Row:
-        each = tally.amounts
-        hurt = each.hurt + each.told_hurt
-        kinds = {
-            "indicative" if price.indicative else "configured" for price in tally.by_price if price
-        }
-        unpriced = tally.by_price.get(None, Amounts())
-        energy_kwh, factor = _kwh(each.joules), self._co2_kg_per_kwh
-        row = {
-            "capacity_hours": _hours(_capacity(each)),
-            "unavailable_hours": _hours(each.unavailable),
-            "free_hours": _hours(each.free),
-            "stranded_hours": _hours(each.stranded),
-            "held_hours": _hours(each.held),
-            "borrowed_hours": _hours(each.borrowed),
-            "used_hours": _hours(each.used + each.told_used),
-            "unused_hours": _hours(_unused(each)),
-            "unmeasured_hours": _hours(each.gap - each.told_used - each.told_unused),
-            "cost": _money(tally.cost(lambda part: part.held)),
-            "unused_cost": _money(tally.cost(_unused)),
-            "free_cost": _money(tally.cost(lambda part: part.free)),
-            "stranded_cost": _money(tally.cost(lambda part: part.stranded)),
-            "unavailable_cost": _money(tally.cost(lambda part: part.unavailable)),
-            "currency": self._currency,
-            "prices": ", ".join(sorted(kinds) + ["partial"] * bool(kinds and _capacity(unpriced)))
-            or "none",
-            "unpriced_hours": _hours(unpriced.held),
-            "energy_kwh": energy_kwh,
-            "unheld_energy_kwh": _kwh(each.idle_joules),
-            "co2_kg": None
-            if None in (energy_kwh, factor)
-            else round((energy_kwh or 0) * (factor or 0), 9),
-            "blocking_hours": _hours(hurt),
-            "jobs_waiting": round((each.crowd + each.told_crowd) / hurt, 9) if hurt > 1e-3 else 0.0,
-            "lost_hours": _hours(lost_seconds) if self._account.has_readings else None,
-        }
+        row = figures(tally, self._currency, self._co2_kg_per_kwh)
+        row["lost_hours"] = as_hours(lost_seconds) if self._account.has_readings else None
         unknown = not tally.clusters.isdisjoint(self._account.without_nodes)
         return row | dict.fromkeys(_OF_CAPACITY) if unknown else row
 
@@ -290,8 +237,8 @@ class LedgerTables:
                     for name in ("id", "node", "index", "check", "detail", "state", "ended_at")
                 }
                 | {"cluster": key.cluster, "group": key.group, "owner": key.owner}
-                | {"lost_hours": _hours(loss.seconds)}
-                | {"cost": price and _money(price.per_hour * _hours(loss.seconds))}
+                | {"lost_hours": as_hours(loss.seconds)}
+                | {"cost": price and as_money(price.per_hour * as_hours(loss.seconds))}
             )
         return Table(
             name="faults",

@@ -198,10 +198,11 @@ class Blocks:
         return condition, (self._cluster.id, earliest, window.end, window.start)
 
     def _rows(self, chunk: Chunk, ids: dict[Device, int]) -> pl.DataFrame:
+        by_key = {device.key: number for device, number in ids.items()}
         holders = {each: encode(each) for each in {c.holder for c in chunk.channels} if each}
         names = pl.DataFrame(
             {
-                "device": [ids.get(each.device) for each in chunk.channels],
+                "device": [ids.get(c.device) or by_key.get(c.device.key) for c in chunk.channels],
                 "reading": [str(each.reading) for each in chunk.channels],
                 "holder": [holders[each.holder] if each.holder else "" for each in chunk.channels],
                 "detail": [str(each.detail) for each in chunk.channels],

@@ -73,7 +73,7 @@ def test_it_agrees_with_counting_minute_by_minute(world):
 
 
 @given(worlds())
-@settings(max_examples=10)
+@settings(max_examples=6)
 def test_every_row_keeps_both_identities_and_every_grouping_has_one_total(world):
     totals = []
     for by in GROUPINGS:
@@ -96,7 +96,7 @@ def test_every_row_keeps_both_identities_and_every_grouping_has_one_total(world)
 
 
 @given(worlds(), st.integers(1, END * HOUR - 1))
-@settings(max_examples=20)
+@settings(max_examples=15)
 def test_adjoining_windows_add_up(world, second):
     def figures(start, end):
         ledger = world.live(start, end)

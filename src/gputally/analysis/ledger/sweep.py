@@ -55,6 +55,8 @@ def cut_buckets(chunk: Chunk, claims: Sequence[Claim], seconds: float = BUCKET_S
     cuts = cuts_of(claims)
     for device in {claim.device for claim in claims if claim.device.instance is not None}:
         cuts[device.card_key] = [*cuts.get(device.card_key, ()), *cuts[device.key]]
+    start, end = chunk.window.start, chunk.window.end
+    cuts = {key: own for key in cuts if (own := [at for at in cuts[key] if start < at < end])}
     watched = {
         place: each.reading for place, each in enumerate(chunk.channels) if each.reading in _EVENTS
     }
