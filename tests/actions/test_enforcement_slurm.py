@@ -8,7 +8,8 @@ import pytest
 
 from gputally.rules.policies.cancel_zero_gpu_jobs import SAFE_ENTRY
 from tests.labs.prometheus import card, exposition
-from tests.labs.support import wait_until
+from tests.labs.support import free_port, wait_until
+from tests.slurm_text import row, sacct
 
 WARNED, CANCELLED = ("warning", "done"), ("cancel", "done")
 FIXED = "first_warning_minutes: 60, second_warning_minutes: 105, cancel_minutes: 120"
@@ -53,7 +54,7 @@ def test_w17_a_scancel_that_fails_or_does_nothing_is_no_cancellation_and_the_res
         {refused: failed, ignored: failed, third: CANCELLED},
     )
     assert [line for line in scene.mails()[1].split("\n") if "has been" in line] == [
-        f"{third} has been cancelled."
+        f"Job {third} has been cancelled."
     ]
     assert scene.at(130).steps == {refused: CANCELLED, ignored: CANCELLED}
 
@@ -145,8 +146,8 @@ def test_shield_with_a_sites_templates(on_slurm):
     (scene.folder / "away").rename(scene.folder / "cancel.txt")
     assert (run(124, "--email").status, scene.runs(job)) == (0, False)
     assert "CANCELLED" in scene.mails()[3]
-    (row,) = csv.DictReader(log.read_text().splitlines())
-    assert list(row.values())[:-1] == [
+    (logged,) = csv.DictReader(log.read_text().splitlines())
+    assert list(logged.values())[:-1] == [
         "games",
         "lab",
         "ALL-PARTITIONS",
@@ -216,3 +217,10 @@ def test_on_the_real_clock_with_two_copies_at_once_and_a_kill(
         1,
         1,
     )
+
+
+def test_saved_input_is_never_acted_on(ask, smtp):
+    config = f"{smtp.config}prometheus: http://127.0.0.1:{free_port()}\n"
+    config += f"cancel-zero-gpu-jobs: {{{FIXED}}}\n"
+    outcome = ask("alerts", "--enforce", saved=[sacct(row(1))], config=config)
+    assert (outcome.status, "Leave out --from" in outcome.stderr) == (2, True)

@@ -47,6 +47,8 @@ class Enforced(Struct):
 def check_enforcement(site: Site, policies: Sequence[Policy], mode: Mode) -> None:
     if not (policies and mode.sends):
         return
+    if site.simulated:
+        raise UsageError("This input is simulated, so no job can be warned or stopped.")
     if site.offline:
         raise UsageError("Jobs are warned and stopped only on live readings. Leave out --from.")
     if not site.settings.prometheus:

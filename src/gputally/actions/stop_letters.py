@@ -149,16 +149,17 @@ def _distinct(jobs: list[dict[str, Any]], name: str) -> str:
 
 def _consequence(step: Step, job: dict[str, Any]) -> str:
     means = MEANS_OF.get(job["kind"])
+    name = job["id"] if job["system"] == "kubernetes" else f"Job {job['id']}"
     if step is Step.STOP:
         undo = job["plan"]["undo"]
         again = f" To start it again:\n\n{_INDENT}$ {undo}\n" if undo else ""
-        return f"{job['id']} has been {job['done']}.{again}"
+        return f"{name} has been {job['done']}.{again}"
     if step is Step.SPARE and means:
-        return f"{job['id']} would be {DONE_WORDS[means]} now, but is left running."
+        return f"{name} would be {DONE_WORDS[means]} now, but is left running."
     if job["stop_at"] is None or means is None:
-        return f"{job['id']} will be left running."
+        return f"{name} will be left running."
     when = f"{local_time(job['stop_at']):%Y-%m-%d %H:%M %Z}"
-    return f"Unless it uses its GPUs by {when}, {job['id']} will be {DONE_WORDS[means]}."
+    return f"{name} will be {DONE_WORDS[means]} unless it uses its GPUs by {when}."
 
 
 def _ending(job: dict[str, Any], *, named: bool) -> str:

@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec import Struct
 
 from gputally.config.settings import Settings
 from gputally.model.actions import Action, Means, Status
+from gputally.model.errors import GputallyError
 from gputally.model.report import Column, Kind, Report, Row, Table
 from gputally.model.units import counted
 from gputally.model.window import Window
@@ -68,6 +70,9 @@ def delivered_notices(site: Site) -> list[Notice]:
 def audit_report(
     site: Site, *, rules: tuple[str, ...] = (), owner: str | None = None, run_id: str | None = None
 ) -> Report:
+    if site.settings.store and site.store_location and not (site.stored or site.offline):
+        with suppress(GputallyError):  # It only says what time it is, and whether it is simulated.
+            site.read_store()
     journal, window = journal_of(site), site.window
     # The log is always the live one, and may be newer than a store's last collection.
     end = window.end if window and site.settings.until else float("inf")
