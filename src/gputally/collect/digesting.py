@@ -1,4 +1,4 @@
-"""Keeps a digest for each six hours that are over and that alerts are likely to ask for."""
+"""Keeps a digest for each six hours that alerts are likely to ask for."""
 
 from gputally.collect.digest import VERSION, digest, packed
 from gputally.collect.keeper import Keeper
@@ -8,7 +8,6 @@ from gputally.store.digests import Digests
 from gputally.store.runs import DIGEST_SECONDS, Runs
 
 _KEPT_DAYS = 35
-_SETTLED_SECONDS = 900
 
 
 def refresh(keeper: Keeper) -> None:
@@ -17,9 +16,9 @@ def refresh(keeper: Keeper) -> None:
         return
     start = max(collected.start, collected.end - _KEPT_DAYS * SECONDS_PER_DAY)
     first = int(start // DIGEST_SECONDS * DIGEST_SECONDS)
-    over = range(first, int(collected.end - _SETTLED_SECONDS - DIGEST_SECONDS), DIGEST_SECONDS)
+    periods = range(first, int(collected.end) + 1, DIGEST_SECONDS)
     digests = Digests(store, cluster, VERSION)
-    for since in sorted(set(over) - digests.starts()):
+    for since in sorted(set(periods) - digests.starts()):
         runs = Runs(store, cluster).overlapping(
             None, ending_in=Window(since, since + DIGEST_SECONDS)
         )
