@@ -246,7 +246,10 @@ def test_the_mail_and_job_give_the_same_advice(advise, ask):
     assert "a100_3g.40gb" in change  # The flagged job alone would fit the smallest.
     saved = [sacct(*jobs), WHOLE + SLICED]
     config = "gpu-model-too-powerful: {gpu_util_threshold: 20}\nemail-domain-name: example.org"
-    assert f"\n{change}\n" in ask("alerts", "--preview", saved=saved, config=config).stderr
+    mail = ask("alerts", "--preview", saved=saved, config=config).stderr
+    assert f"\n{change}\n" in mail
+    assert "USD" not in mail
+    assert "USD" in ask("alerts", "--preview", saved=saved, config=PRICES + config).stderr
     assert ask("job", "1", saved=saved).rows("advice")[0]["change"] == change
 
 

@@ -21,7 +21,8 @@ def slowdown_text(slowdown: Slowdown) -> str:
     return f"{slowdown.likely:.2f} ({slowdown.low:.2f} to {slowdown.high:.2f})"
 
 
-def sentences(advice: Advice, currency: str) -> str:
+def sentences(advice: Advice, currency: str | None) -> str:
+    """Without a currency, money is not mentioned."""
     need, choice = advice.need, advice.choice
     if choice is None:
         return f"No advice: {need.doubt}."
@@ -70,8 +71,9 @@ def _about_the_move(advice: Advice) -> list[str]:
     return said + ([choice.caveat] if choice.caveat else [])
 
 
-def _about_the_saving(advice: Advice, currency: str) -> list[str]:
-    hours, cost = round(advice.saved_gpu_hours, 1), round(advice.saved_cost or 0, 2)
+def _about_the_saving(advice: Advice, currency: str | None) -> list[str]:
+    hours = round(advice.saved_gpu_hours, 1)
+    cost = round(advice.saved_cost or 0, 2) if currency else 0
     amounts = [(hours, f"{abs(hours):,.1f} GPU-hours"), (cost, f"{abs(cost):,.2f} {currency}")]
     saved = " and ".join(text for amount, text in amounts if amount > 0)
     spent = " and ".join(text for amount, text in amounts if amount < 0)
@@ -89,12 +91,12 @@ def label_of(advice: Advice) -> str:
 
 def advice_for_mail(site: Site, runs: Sequence[Run]) -> str:
     """For one owner's flagged runs. The history is read once for all the mails of a pass."""
-    advisors = map(site.source(_advisors), dict.fromkeys(run.cluster for run in runs))
+    advisors = [*map(site.source(_advisors), dict.fromkeys(run.cluster for run in runs))]
     advices = (each for advisor in advisors for each in advisor.for_runs(runs))
     ranked = sorted(advices, key=lambda each: -each.need.hours)
     blocks = []
     for advice in ranked[:_MOST_IN_A_MAIL]:
-        text = f"{label_of(advice)}: {sentences(advice, site.settings.currency)}"
+        text = f"{label_of(advice)}: {sentences(advice, _own_currency(advisors))}"
         blocks.append(textwrap.fill(" ".join(text.split()), _MAIL_WIDTH, break_on_hyphens=False))
         blocks += [advice.change] if advice.change else []
     for system in {each.need.system for each in ranked[:_MOST_IN_A_MAIL] if each.change}:
@@ -102,6 +104,12 @@ def advice_for_mail(site: Site, runs: Sequence[Run]) -> str:
     if len(ranked) > _MOST_IN_A_MAIL or not ranked:
         blocks.append("For advice on any of the jobs, run: gputally rightsize ID")
     return "\n\n".join(blocks)
+
+
+def _own_currency(advisors: Sequence[Advisor]) -> str | None:
+    """Users are told of money only at the site's own prices, never at a cloud's."""
+    surveys = [advisor.survey for advisor in advisors]
+    return None if any(each.used_list_prices for each in surveys) else surveys[0].prices.currency
 
 
 def _advisors(site: Site) -> Callable[[str | None], Advisor]:
@@ -124,7 +132,7 @@ def advice_for_job(site: Site, runs: Sequence[Run]) -> Table:
                 **{name: getattr(need, name) for name in ("id", "owner", "group", "container")},
                 "target": advice.target or None,
                 "slowdown": slowdown.likely if advice.choice else None,
-                "advice": sentences(advice, advisor.survey.prices.currency),
+                "advice": sentences(advice, _own_currency([advisor])),
                 "change": advice.change,
             }
         )
