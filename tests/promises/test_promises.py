@@ -1,0 +1,38 @@
+"""Nothing public goes away, and all that a release stored still opens.
+
+The files in stored/ are never rewritten: a new format version adds its own. The store's are in
+tests/store/fixtures.
+"""
+
+import shutil
+
+from tests.promises.surface import HERE, promised, surface
+from tests.slurm_text import PAGE_ENTRY, row, sacct
+
+
+def test_the_public_surface_only_grows(ask, tmp_path):
+    now, before = surface(tmp_path), promised()
+    assert sorted(before - now) == [], "these were promised, and must keep working"
+    assert sorted(now - before) == [], "promise these too: python -m tests.promises.surface"
+
+
+def test_a_recording_of_format_1(ask):
+    saved = [HERE / "stored/recording-1.json.gz"]  # Of the Slurm lab after workload.sh.
+    outcome = ask("free", saved=saved)
+    counts = [outcome.total("nodes")[name] for name in ("total", "allocated", "free", "stranded")]
+    assert (outcome.status, counts) == (0, [30, 18, 4, 4])
+    assert [run["state"] for run in ask("job", "6", saved=saved).rows("job")] == [
+        "REQUEUED",
+        "RUNNING",
+    ]
+
+
+def test_the_logs_of_format_1(ask, tmp_path):
+    shutil.copytree(HERE / "stored/logs-1", tmp_path / "violations")
+    config = "violation-logs-path: violations\n" + PAGE_ENTRY
+    (action,) = ask("audit", "--since", "2026-01-01", "--until", "2027-01-01", config=config).rows(
+        "actions"
+    )
+    assert (action["owner"], action["id"], action["status"]) == ("ann", "11", "done")
+    table = ask("shield", "--gpu-model", saved=[sacct(row(1))], config=config, output=None).stdout
+    assert " 1 (" in table
