@@ -1,0 +1,1 @@
+../helm/gputally/files/rules.yaml
