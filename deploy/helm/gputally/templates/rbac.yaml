@@ -1,0 +1,70 @@
+{{- $name := include "gputally.name" . }}
+{{- $global := include "gputally.globalName" . }}
+{{- $enforcer := printf "%s-enforcement" $name }}
+{{- $accounts := ternary (list $name $enforcer) (list $name) .Values.enforcement.enabled }}
+{{- range $accounts }}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ . }}
+  labels: {{- include "gputally.labels" $ | nindent 4 }}
+  annotations: {{ toJson $.Values.serviceAccount.annotations }}
+{{- end }}
+{{- if .Values.rbac.create }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $global }}
+  labels: {{- include "gputally.labels" . | nindent 4 }}
+rules:
+  - {apiGroups: [""], resources: [pods, nodes, namespaces, services], verbs: [list]}
+  - {apiGroups: [apps], resources: [replicasets, deployments, statefulsets, daemonsets], verbs: [list]}
+  - {apiGroups: [batch], resources: [jobs, cronjobs], verbs: [list]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims, resourceslices], verbs: [list]}
+  - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [list]}
+  - {apiGroups: [monitoring.coreos.com], resources: [prometheuses, servicemonitors, podmonitors], verbs: [list]}
+  {{- range .Values.rbac.owners }}
+  - {apiGroups: [{{ .apiGroup | quote }}], resources: {{ toJson .resources }}, verbs: [list]}
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ $global }}
+  labels: {{- include "gputally.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $global }}}
+subjects:
+  {{- range $accounts }}
+  - {kind: ServiceAccount, name: {{ . }}, namespace: {{ $.Release.Namespace | quote }}}
+  {{- end }}
+
+{{- if .Values.enforcement.enabled }}
+{{- $where := dict "gputally-enforcement" .Values.enforcement.namespaces "gputally-eviction" .Values.enforcement.evictNamespaces }}
+{{- range .Files.Get "files/enforcement.yaml" | splitList "\n---\n" | rest }}
+{{- $role := fromYaml . }}
+{{- $roleName := printf "%s.%s" $global (trimPrefix "gputally-" $role.metadata.name) }}
+{{- range $namespace := get $where $role.metadata.name | default list }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ $roleName }}
+  namespace: {{ $namespace | quote }}
+  labels: {{- include "gputally.labels" $ | nindent 4 }}
+rules: {{- toYaml $role.rules | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ $roleName }}
+  namespace: {{ $namespace | quote }}
+  labels: {{- include "gputally.labels" $ | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $roleName }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ $enforcer }}, namespace: {{ $.Release.Namespace | quote }}}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- end }}
