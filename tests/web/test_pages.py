@@ -103,4 +103,7 @@ def test_only_a_simulated_store_on_loopback_is_open(serve, tmp_path):
         page = demo.get(path).raise_for_status()
         assert "Simulated data" in page.text
         assert "The data is stale" in page.text
+    assert demo.get("/login").status_code == 200
+    collected = rf"\ngputally_collected_timestamp_seconds.* {slurm_text.NOW - 7200}\n"
+    assert re.search(collected, demo.get("/metrics").text)
     assert demo.get("/api/v1/doctor").status_code == 503

@@ -47,7 +47,7 @@ def serve(
     collect: bool = False,
     made_up_logs: bool = False,
 ) -> None:
-    """Returns when it is told to stop. `made_up_logs`: the audit log is simulated too."""
+    """Returns when told to stop. `made_up_logs`: a demo, whose audit log is simulated too."""
     require_server()
     start_service(config)
     from gputally.web.server import Server

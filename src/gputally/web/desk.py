@@ -77,9 +77,14 @@ class Desk:
         self.doors = {name: Door(view, commands(view.command)) for name, view in VIEWS.items()}
         self.clusters: list[str] = []
         self.simulated = False
-        self.collected_at: float | None = None
+        self.collected: dict[str, float] = {}  # With a store: how far each cluster has got.
         self.only_simulated = False  # Set where nobody signs in.
+        self.is_demo = False  # Nobody expects a collector.
         self._cache = Cache(self._make, _weight, settings.refresh)
+
+    @property
+    def collected_at(self) -> float | None:
+        return max(self.collected.values(), default=None)
 
     def admit(self, viewer: Viewer, name: str) -> None:
         access.admit(self.settings, viewer, VIEWS[name])
@@ -166,8 +171,9 @@ class Desk:
             raise GputallyError("The data is no longer simulated. Start `gputally serve` again.")
         self.clusters = sorted({*self.clusters, *site.clusters_seen})
         self.simulated = self.simulated if door.view.live else report.simulated
-        if site.stored:
-            self.collected_at = max(site.stored.collected.end, self.collected_at or 0)
+        for cluster in site.stored.clusters if site.stored else ():
+            name, reached_at = cluster.name or "", cluster.state.reached_at or 0
+            self.collected = self.collected | {name: max(reached_at, self.collected.get(name, 0))}
         return _Answer(report, site.directory)
 
 

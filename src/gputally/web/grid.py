@@ -86,9 +86,12 @@ class Grid:
 
     def cells(self, row: Row) -> list[Cell]:
         def beneath(column: Column) -> str:
-            texts = (cells.cell_text(each, row) for each in self._beneath.get(column.name, ()))
-            # A pod's id only repeats its group, kind and name, and "own" figures are the usual.
-            return " · ".join(each for each in texts if each and "/" not in each and each != "own")
+            texts = {c.name: cells.cell_text(c, row) for c in self._beneath.get(column.name, ())}
+            if "/" in texts.get("id", ""):  # It only repeats the group, the kind and the name.
+                del texts["id"]
+            if texts.get("figures_of") == "own":
+                del texts["figures_of"]
+            return " · ".join(filter(None, texts.values()))
 
         return [replace(self._cell(each, row), beneath=beneath(each)) for each in self.columns]
 

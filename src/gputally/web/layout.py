@@ -64,7 +64,7 @@ class Layout:
 
     def links(self, request: Request) -> Links:
         pairs = [each for each in request.query_params.multi_items() if each[0] != "token"]
-        return Links(request.scope["path"][1:], pairs, len(self._desk.clusters) > 1)
+        return Links(request.scope["path"][1:], pairs, self._desk.clusters)
 
     def fields(self, page: Page) -> Iterator[Field]:
         door = self._desk.doors[page.report]
@@ -82,7 +82,7 @@ class Layout:
         page = PAGES.get(links.path)
         open_pages = [p for p in PAGES.values() if may_ask(desk.settings, viewer, VIEWS[p.report])]
         if desk.only_simulated:
-            open_pages.remove(PAGES["doctor"])
+            open_pages = [each for each in open_pages if each.report != "doctor"]
         age = desk.collected_at and max(0, time.time() - desk.collected_at)
         shown_age = age
         if age and page and (report := values.get("report")) and not VIEWS[page.report].live:
@@ -99,7 +99,8 @@ class Layout:
             "clusters": desk.clusters if open_pages else [],
             "simulated": desk.simulated,
             "age": shown_age and _minutes(shown_age),
-            "stale": age and age > STALE_SECONDS and _minutes(age),
+            "stale": age and age > STALE_SECONDS and not desk.is_demo and _minutes(age),
+            "is_demo": desk.is_demo,
             "open_to_all": self._doorkeeper.open_to_all,
             "may_sign_out": "until" in request.scope.get("session", ()),
             "report": None,

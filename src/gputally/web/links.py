@@ -18,16 +18,17 @@ def url(path: str, pairs: Iterable[tuple[str, Any]]) -> str:
 
 
 class Links:
-    def __init__(self, path: str, pairs: list[tuple[str, str]], several_clusters: bool) -> None:
+    def __init__(self, path: str, pairs: list[tuple[str, str]], clusters: list[str]) -> None:
         self.path = path
         self.pairs = [(key, value) for key, value in pairs if value and key != "part"]
         self.given = dict(self.pairs)
         self._carried = [(key, value) for key, value in self.pairs if key in CARRIED]
-        self._several_clusters = several_clusters
+        self._clusters = clusters if len(clusters) > 1 else []
 
     def to(self, path: str, cluster: str | None = None, **options: Any) -> str:
         """`cluster` holds for that page alone: names repeat between clusters."""
-        within = cluster if self._several_clusters else None
+        # A row from telemetry has the exporter's label, which need not be a cluster's name.
+        within = cluster if cluster in self._clusters else None
         return url(path, [*options.items(), ("in", within), *self._carried])
 
     def here(self, **changes: Any) -> str:
@@ -66,8 +67,7 @@ class Links:
         if column in ("index", "uuid") and (card := _card(row)):
             # A fault may be days old, and a card's page would show only the last.
             week = {"since": "7d"} if "severity" in row and "since" not in self.given else {}
-            known = cluster if "severity" in row else self.given.get("in")  # Others' is a label.
-            return self.to("card", known, card=card, **week)
+            return self.to("card", cluster, card=card, **week)
         return None
 
 

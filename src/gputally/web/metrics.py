@@ -151,12 +151,12 @@ async def exposition(desk: Desk, viewer: Viewer) -> str:
             return None
 
     reports = dict(zip(REPORTS, await asyncio.gather(*map(report, REPORTS)), strict=True))
-    return await run_in_threadpool(lambda: "".join(_families(reports, desk.simulated)))
+    return await run_in_threadpool(lambda: "".join(_families(reports, desk)))
 
 
-def _families(reports: dict[str, Report | None], simulated: bool) -> Iterator[str]:
+def _families(reports: dict[str, Report | None], desk: Desk) -> Iterator[str]:
     made = {name: report for name, report in reports.items() if report}
-    about = {"version": __version__, "simulated": str(simulated).lower()}
+    about = {"version": __version__, "simulated": str(desk.simulated).lower()}
     yield _family("build_info", "Always 1.", [(about, 1)])
     yield _family(
         "report_up",
@@ -172,6 +172,11 @@ def _families(reports: dict[str, Report | None], simulated: bool) -> Iterator[st
         "data_timestamp_seconds",
         "The moment that the report describes: with a store, its latest collection.",
         [({"report": name}, report.as_of) for name, report in made.items()],
+    )
+    yield _family(
+        "collected_timestamp_seconds",
+        "How far the store has been filled for a cluster.",
+        [({"cluster": name}, at) for name, at in sorted(desk.collected.items())],
     )
     for metric in METRICS:
         name, _, table = metric.source.partition(".")

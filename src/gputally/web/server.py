@@ -42,6 +42,7 @@ class Server:
         Site(replace(config, settings=replace(config.settings, saved=())), live=True).window  # noqa: B018
         self._settings = settings
         self.desk = Desk(config, settings, commands)
+        self.desk.is_demo = made_up_logs
         self._trouble: str | None = None
         self._has_store = collecting
         simulated = False
