@@ -215,7 +215,7 @@ def test_rightsize(tables):
 
 
 def test_mig_plan(tables):
-    plan = tables("mig-plan --cluster campus --since 3d --time-limit 3")["plan"]
+    plan = tables("mig-plan --cluster campus --time-limit 120")["plan"]
     a100 = only(row for row in plan if "A100" in row["model"])
     assert a100["partitioned"] > a100["partitioned_now"] == 8
 

@@ -11,7 +11,7 @@ from functools import cached_property
 import polars as pl
 from msgspec import Struct
 
-from gputally.demo.fleet import DAYS, Fleet
+from gputally.demo.fleet import BEAT_SECONDS, DAYS, Fleet
 from gputally.demo.hardware import DEVICES, SHARES_OF_A_CARD, SLURM, Device
 from gputally.demo.kubernetes import pod_name, vgpu_mib
 from gputally.demo.signals import Holder, Signals
@@ -21,7 +21,6 @@ from gputally.model.window import Window
 
 # Fewer samples than a real server has, so that a month is collected in seconds.
 SLOW_BEAT_SECONDS = 900
-_BEAT_SECONDS = 300  # On the last day.
 _QUICK_BEAT_SECONDS = 150  # A job is stopped, in a backtest too, only on samples this fresh.
 _MONTH, _WEEK, _LATELY = DAYS + 1, 8, 2
 _ENVELOPE = '{"status":"success","data":{"resultType":"matrix","result":[%s]}}'
@@ -128,7 +127,7 @@ class Exporters:
 
     def _times(self, window: Window) -> list[int]:
         """Those of the quickest metric. Every other has some of them."""
-        last = self._fleet.now - 2
+        last = self._fleet.now
         turn = last - _LATELY * SECONDS_PER_DAY
         first = last - _MONTH * SECONDS_PER_DAY
         times = (
@@ -139,8 +138,8 @@ class Exporters:
 
     def _series(self, times: Sequence[int], *, stored: bool) -> Iterator[tuple[str, pl.DataFrame]]:
         """For each metric: `series`, `labels` (members of a JSON object), `time` and `value`."""
-        age = self._fleet.now - 2 - pl.col("time")
-        beat = pl.when(age <= SECONDS_PER_DAY).then(_BEAT_SECONDS).otherwise(SLOW_BEAT_SECONDS)
+        age = self._fleet.now - pl.col("time")
+        beat = pl.when(age <= SECONDS_PER_DAY).then(BEAT_SECONDS).otherwise(SLOW_BEAT_SECONDS)
         for metric, rows in self._sources(times, stored=stored):
             if stored:
                 on_beat = pl.lit(metric.quick) | (age % beat == 0)

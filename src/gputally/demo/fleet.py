@@ -17,6 +17,7 @@ from gputally.model.window import Window, local_time
 
 DAYS = 30
 SEED = 1
+BEAT_SECONDS = 300  # Between scrapes on the last day. The fleet stops at one, on the clock.
 _WARM_UP_DAYS = 3
 _FIRST_JOB_ID = 481_000
 
@@ -47,7 +48,8 @@ class Fleet(Struct, kw_only=True):
 def simulate(now: float, seed: int = SEED) -> Fleet:
     """The same moment, time zone and seed always give the same fleet."""
     offset = local_time(now).utcoffset()
-    fleet = Fleet(now=int(now), utc_offset=int(offset.total_seconds()) if offset else 0)
+    last_scrape = int(now // BEAT_SECONDS * BEAT_SECONDS)
+    fleet = Fleet(now=last_scrape, utc_offset=int(offset.total_seconds()) if offset else 0)
     window = Window(fleet.window.start - _WARM_UP_DAYS * SECONDS_PER_DAY, fleet.now)
     demand = Demand(window, fleet.utc_offset, seed)
     jobs = [job for habit in HABITS for job in demand.of_habit(habit)]

@@ -59,9 +59,10 @@ idle-interactive-job:
   gpu_hours_threshold: 12
 
 gpu-memory-without-compute:
+  excluded_groups: [notebooks]
   idle_minutes: 6h
   serving_idle_minutes: 24h
-  gpu_hours_threshold: 12
+  gpu_hours_threshold: 5
 
 critical-gpu-health:
   tell_owners: true
