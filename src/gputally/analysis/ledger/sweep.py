@@ -12,6 +12,7 @@ from gputally.analysis.stays import Stay, Surroundings
 from gputally.model.readings import Reading
 from gputally.model.telemetry import Chunk
 
+_LONGEST_BEAT_SECONDS = 1000  # A cut also sets apart the first sample after it.
 _HARMFUL_SLOWDOWNS = 0xE8  # The others come and go all the time on a sound card.
 # What must not change within a bucket, where it is not the value itself.
 _LEVELS = {
@@ -55,7 +56,7 @@ def cut_buckets(chunk: Chunk, claims: Sequence[Claim], seconds: float = BUCKET_S
     cuts = cuts_of(claims)
     for device in {claim.device for claim in claims if claim.device.instance is not None}:
         cuts[device.card_key] = [*cuts.get(device.card_key, ()), *cuts[device.key]]
-    start, end = chunk.window.start, chunk.window.end
+    start, end = chunk.window.start - _LONGEST_BEAT_SECONDS, chunk.window.end
     cuts = {key: own for key in cuts if (own := [at for at in cuts[key] if start < at < end])}
     watched = {
         place: each.reading for place, each in enumerate(chunk.channels) if each.reading in _EVENTS
