@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BENCHMARKS ?= $(basename $(notdir $(shell grep -l '^if __name__' bench/*.py)))
+# Each starts lab servers of its own, and spends part of its time waiting for them.
+WORKERS ?= 3
+BENCHMARKS ?= free alert parity telemetry health kubernetes collect stored_alert ledger web advice
 
 .PHONY: demo test lint bench labs
 
@@ -8,7 +10,7 @@ demo: .venv/installed
 	@$(BIN)/gputally demo
 
 test: lint labs
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
