@@ -70,8 +70,8 @@ ALERTS = [
     ),
     _alert(
         *("GputallyCollectorStale", "warning", "10m"),
-        "time() - min by (job) (gputally_data_timestamp_seconds) > 1200",
-        "gputally's data is {{ $value | humanizeDuration }} old.",
+        "time() - max by (cluster) (gputally_collected_timestamp_seconds) > 1200",
+        "gputally's data on {{ $labels.cluster }} is {{ $value | humanizeDuration }} old.",
         "Read the log of `gputally collect`.",
     ),
     _alert(

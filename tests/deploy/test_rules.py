@@ -25,7 +25,7 @@ ECC, REMAP = gpu("FI_DEV_ECC_DBE_VOL_TOTAL"), gpu("FI_DEV_ROW_REMAP_FAILURE")
 REASONS, NEW_REASONS = gpu("FI_DEV_CLOCK_THROTTLE_REASONS"), gpu("FI_DEV_CLOCKS_EVENT_REASONS")
 FIRST, SECOND = gpu("FI_DEV_FB_USED"), gpu("FI_DEV_FB_USED", 1)
 EXPORTER, SERVER = 'up{job="nvidia-dcgm-exporter"}', 'up{job="gputally"}'
-COLLECTED = 'gputally_data_timestamp_seconds{job="gputally",report="ledger"}'
+COLLECTED = 'gputally_collected_timestamp_seconds{cluster="alpha"}'
 
 # For each alert: inputs on which it fires once at minute 40, and inputs on which it does not.
 ALERTS = {
@@ -50,7 +50,10 @@ ALERTS = {
         [{EXPORTER: "1x20 0x20"}],
         [{EXPORTER: "1x36 0x4"}, {'up{job="node"}': "0x40"}],
     ),
-    "GputallyCollectorStale": ([{COLLECTED: "0x40"}], [{COLLECTED: "-300+60x40"}]),
+    "GputallyCollectorStale": (
+        [{COLLECTED: "0x40", COLLECTED.replace("alpha", "beta"): "0+60x40"}],
+        [{COLLECTED: "-300+60x40"}],
+    ),
     "GputallyDown": (
         [{SERVER: "0x40"}, {'gputally_report_up{report="nodes"}': "0x40"}],
         [{SERVER: "1x40"}],

@@ -98,12 +98,12 @@ groups:
       summary: The GPU exporter at {{ $labels.instance }} does not answer.
       description: Its cards are unmeasured meanwhile. `gputally doctor` has the remedy.
   - alert: GputallyCollectorStale
-    expr: time() - min by (job) (gputally_data_timestamp_seconds) > 1200
+    expr: time() - max by (cluster) (gputally_collected_timestamp_seconds) > 1200
     for: 10m
     labels:
       severity: warning
     annotations:
-      summary: gputally's data is {{ $value | humanizeDuration }} old.
+      summary: gputally's data on {{ $labels.cluster }} is {{ $value | humanizeDuration }} old.
       description: Read the log of `gputally collect`.
   - alert: GputallyDown
     expr: up{job="gputally"} == 0 or gputally_report_up{report="nodes"} == 0
