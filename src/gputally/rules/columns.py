@@ -47,7 +47,7 @@ def trimmed(value: float) -> str:
 
 
 def hundredths(value: float) -> str:
-    return f"{value:.2f}"
+    return f"{round(100 * value) / 100:.2f}"  # As pandas rounds: 0.385 is 0.38.
 
 
 def percent(ratio: float) -> int:

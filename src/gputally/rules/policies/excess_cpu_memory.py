@@ -3,7 +3,7 @@ from typing import ClassVar
 
 import polars as pl
 
-from gputally.model.units import Amount
+from gputally.model.units import SECONDS_PER_HOUR, Amount
 from gputally.rules import columns, frame
 from gputally.rules.columns import Finding, column, hundredths
 from gputally.rules.frame import of_owner, rounded
@@ -12,6 +12,9 @@ from gputally.rules.rule import Conditions, Count, Positive, TopOwnersRule, case
 
 _GB_PER_TB = 1000
 _ASKED, _USED = pl.col("host_mem_gib"), pl.col("host_mem_used_gib")
+# By way of TB-hours, as Job Defense Shield takes it: the last bit decides how 3/8 is rounded.
+_ALL_HOURS = pl.col("elapsed_seconds") / SECONDS_PER_HOUR
+_JOB_RATIO = (_USED * _ALL_HOURS / _GB_PER_TB) / (_ASKED * _ALL_HOURS / _GB_PER_TB)
 
 
 class ExcessCpuMemory(TopOwnersRule, frozen=True, kw_only=True):
@@ -84,7 +87,7 @@ class ExcessCpuMemory(TopOwnersRule, frozen=True, kw_only=True):
             "cpu_hours": frame.hours_of(pl.col("cpus")),
             "overall_ratio": frame.hours_of(_USED) / frame.hours_of(_ASKED),
             "mean_ratio": pl.col("host_mem_ratio").mean(),
-            "median_ratio": frame.median(pl.col("host_mem_ratio")),
+            "median_ratio": frame.median(_JOB_RATIO),
         }
 
     def among_others(self, owners: pl.DataFrame, started: pl.LazyFrame) -> pl.DataFrame:
