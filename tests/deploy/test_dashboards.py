@@ -164,3 +164,10 @@ def test_xgpu_slices_add_up_and_are_not_counted_as_cards(world):
     assert shown(world, "virtual", "xGPU memory by card", "card") == {"0": 12e9}
     assert shown(world, "virtual", "xGPU compute by node", target=1) == 30
     assert shown(world, "virtual", "Utilisation of CCE's cards") == 30
+
+
+def test_the_alerts_read_series_that_the_server_gives(world):
+    rules = (Path(__file__).parents[2] / "deploy/prometheus/rules.yaml").read_text()
+    names = set(re.findall(r"gputally_\w+", rules))
+    assert names
+    assert [name for name in names if not answer(world, name)] == []

@@ -185,3 +185,31 @@ def test_sacctmgr_never_leaves_a_damaged_summary(hooks, slurm):
     slurm.end_job(job)
     lowers_case = "22.05" in slurm.shell("sacctmgr --version")
     assert hooks.comment(job) in ([""] if lowers_case else ["", "JS1:Short"])
+
+
+def test_a_plain_user_gets_a_passing_doctor_and_a_store(hooks, slurm, prometheus, gputally):
+    """The exporters are simulated, and label their cards as the mapping folder says."""
+    hooks.configure()
+    job = slurm.start_job("games", "-w a01 --gres=gpu:1")
+    mapping = wait_until(lambda: hooks.mapping("a01"), "the mapping")
+    holders = {("a01", int(name)): ids[0] for name, ids in mapping.items()}
+    sizes = {"a01": 4, "a02": 4, "a03": 4, "h01": 8, "mig01": 3, "shard01": 2, "plain01": 2}
+    start = time.time() - 120
+    prometheus.load(
+        series(name, card(node, n, hpc_job=holders.get((node, n), "")), start, [50] * 24, step=10)
+        for name in ("DCGM_FI_DEV_GPU_UTIL", "DCGM_FI_DEV_FB_USED")
+        for node, size in sizes.items()
+        for n in range(size)
+    )
+    environment = slurm.env | {
+        "GPUTALLY_CONFIG": str(HOOKS / "config.yaml"),
+        "GPUTALLY_PROMETHEUS": prometheus.url,
+        "GPUTALLY_STORE": f"{slurm.folder}/work/units.db",
+    }
+    plain = {"env": environment, "prefix": slurm.as_user("news")}
+    doctor = gputally("doctor", "-o", "json", **plain)
+    collected = gputally("collect", "--once", "--since", "10m", **plain)
+    slurm.end_job(job)
+    assert doctor.status == 0, doctor.stdout
+    assert {row["check"]: row["status"] for row in doctor.rows("checks")}["labels"] == "ok"
+    assert collected.status == 0, collected.stderr
