@@ -131,7 +131,8 @@ def test_server_option_prints_the_table_that_the_command_would(site, token, caps
     printed = []
     for where in (sources, ["--server", site.url]):
         assert run(["job", "7202", *where]) == 0
-        printed.append(capsys.readouterr().out.splitlines()[1:])
+        tables = capsys.readouterr().out.partition("\n* ")[0]  # The title and notes name the time.
+        printed.append(tables.splitlines()[1:])
     assert printed[0] == printed[1]
     assert any("boris" in line for line in printed[1])
 

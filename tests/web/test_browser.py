@@ -98,6 +98,7 @@ def test_every_page_fits_a_phone_in_the_dark(sign_in):
         "job?id=7",
         "card?card=n1/0",
     ]:
+        tab.request.get(f"/{path}", timeout=120_000)  # Or a slow machine would show "working".
         tab.goto(f"/{path}")
         assert settled(tab).evaluate("document.documentElement.scrollWidth") == 360, path
     assert tab.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(13, 17, 23)"
