@@ -2,8 +2,8 @@ import click
 
 from gputally.analysis.fitting import parse_request
 from gputally.cli.frame import reporting
+from gputally.cli.options import hosts_in, nodes_option
 from gputally.model.errors import UsageError
-from gputally.model.hostlist import expand_hosts
 from gputally.model.report import Report
 from gputally.reports.free import Choice, free_report
 from gputally.reports.site import Site
@@ -19,14 +19,7 @@ from gputally.reports.site import Site
     multiple=True,
     help="Only these partitions or node groups.",
 )
-@click.option(
-    "-w",
-    "--nodelist",
-    "nodes",
-    metavar="NODES",
-    multiple=True,
-    help="Only these nodes: a01,h[01-04].",
-)
+@nodes_option
 @click.option(
     "--model", "models", metavar="M", multiple=True, help="Only this model: a100, 1g.10gb, mig."
 )
@@ -50,16 +43,12 @@ def command(
     gputally free --fit gpus=2,cpus=8,mem=64G
     """
     try:
-        hosts = frozenset(expand_hosts(",".join(nodes)))
-    except ValueError as error:
-        raise UsageError(f"-w: {error}. Write it like a01,h[01-04].") from None
-    try:
         request = None if fit is None else parse_request(fit)
     except ValueError as error:
         raise UsageError(f"--fit: {error}.") from None
     choice = Choice(
         pools=_split(pools),
-        nodes=hosts,
+        nodes=frozenset(hosts_in(nodes)),
         models=_split(models),
         request=request,
         every_node=every_node or site.settings.table == "nodes",

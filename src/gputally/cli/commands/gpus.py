@@ -1,14 +1,13 @@
 import click
 
 from gputally.cli.frame import reporting
-from gputally.model.errors import UsageError
-from gputally.model.hostlist import expand_hosts
+from gputally.cli.options import hosts_in, nodes_option
 from gputally.model.report import Report
 from gputally.reports.site import Site
 
 
 @click.command("gpus")
-@click.option("-w", "--nodelist", "nodes", metavar="NODES", multiple=True, help="Only these nodes.")
+@nodes_option
 @click.option("--model", "models", metavar="M", multiple=True, help="Only this model: a100, mig.")
 @reporting(watch=True)
 def command(site: Site, nodes: tuple[str, ...], models: tuple[str, ...]) -> Report:
@@ -22,8 +21,5 @@ def command(site: Site, nodes: tuple[str, ...], models: tuple[str, ...]) -> Repo
     """
     from gputally.reports.gpus import gpus_report  # It loads Polars, which --help can do without.
 
-    try:
-        hosts = expand_hosts(",".join(nodes))
-    except ValueError as error:
-        raise UsageError(f"-w: {error}. Write it like a01,h[01-04].") from None
-    return gpus_report(site, hosts, [name for each in models for name in each.split(",") if name])
+    names = [name for each in models for name in each.split(",") if name]
+    return gpus_report(site, hosts_in(nodes), names)
