@@ -11,8 +11,8 @@ from gputally.analysis.figures import devices_held
 from gputally.analysis.stays import Stay, Surroundings, label_keys, names
 from gputally.model.catalogue import mig_profile
 from gputally.model.node_names import NodeNames, is_address
-from gputally.model.readings import Device
-from gputally.model.runs import Grant
+from gputally.model.readings import Device, Holder
+from gputally.model.runs import Grant, Run
 from gputally.model.usage import Evidence
 
 
@@ -91,6 +91,7 @@ class Attribution:
                 names(naming.holder, run)
                 and naming.last_at >= stay.settled_at
                 and naming.start < stay.end
+                and not self._is_ambiguous(naming.holder, run)
             ):
                 seconds[naming.device.key] = seconds.get(naming.device.key, 0) + naming.seconds
         # Ids repeat between clusters. Only where node names never match does an id count alone.
@@ -110,6 +111,10 @@ class Attribution:
         if claims:
             self._named_before[stay] |= {claim.device.key for claim in claims}
         return claims
+
+    def _is_ambiguous(self, holder: Holder, run: Run) -> bool:
+        by_name_alone = "/" in run.id and holder.pod and not (holder.namespace or holder.pod_uid)
+        return bool(by_name_alone) and self._surroundings.may_have_namesake(run)
 
     def _by_uuid(self, stay: Stay, grant: Grant, fleet: DeviceIndex) -> list[Claim]:
         claims = []
@@ -175,7 +180,7 @@ class Attribution:
         if len(claims) < missing or any(fleet.others_named(stay, each.device) for each in claims):
             return []
         neighbours = self._surroundings.neighbours(stay, nodes, self._now)
-        known = neighbours is not None and self._surroundings.shows_all_runs(nodes)
+        known = neighbours is not None and not self._surroundings.may_hide_neighbours(run)
         if neighbours or not (known or len(claims) == missing):
             return []
         for claim in claims:

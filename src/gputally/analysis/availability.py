@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from msgspec import Struct
 
@@ -12,6 +12,8 @@ from gputally.model.units import whole_if_exact
 
 CLASSES = ("allocated", "free", "stranded", "unavailable")
 _PARTS_OF_A_UNIT = (Sharing.SHARD, Sharing.MPS, Sharing.FRACTION, Sharing.VGPU)
+
+Strays = Mapping[tuple[str, str | None], int]  # By node and model: units in use, not allocated.
 
 
 class Holding(Struct, gc=False):
@@ -35,8 +37,9 @@ class Standing(Struct, gc=False):
 
 
 class Availability:
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, strays: Strays | None = None) -> None:
         self.snapshot = snapshot
+        self._strays = strays or {}
         self.pools = {pool.name: pool for pool in snapshot.pools}
         self._grants: dict[str, list[tuple[Run, Grant]]] = defaultdict(list)
         for run in snapshot.runs or ():
@@ -53,19 +56,24 @@ class Availability:
         closed, reservation = self._closed_reason(node, among)
         if stock.allocated is None:
             unknown = "its use is not known" if stock.consumable else "its use is never counted"
+            unknown += f"; {stock.withdrawn} withdrawn as unhealthy" if stock.withdrawn else ""
             return Standing(node, stock, reason=closed or unknown)
         spare = max(0, stock.total - stock.allocated)
         standing = Standing(node, stock, stock.total - spare, 0, 0, 0, closed)
         if closed:
             standing.unavailable = spare
             return standing
-        standing.unavailable = withdrawn = min(stock.withdrawn, spare)
+        withdrawn = min(stock.withdrawn, spare)
+        stray = min(self._strays.get((node.name, stock.model), 0), spare - withdrawn)
+        standing.unavailable = withdrawn + stray
         reasons = [f"{withdrawn} withdrawn as unhealthy"] if withdrawn else []
-        if spare > withdrawn and (lacking := _lacking(node)):
-            standing.stranded = spare - withdrawn
+        reasons += [f"{stray} in use, not allocated"] if stray else []
+        left = spare - withdrawn - stray
+        if left and (lacking := _lacking(node)):
+            standing.stranded = left
             reasons.append(lacking)
         else:
-            standing.free = spare - withdrawn
+            standing.free = left
             standing.reservation = reservation
             reasons += [f"only in reservation {reservation.name}"] if reservation else []
         standing.reason = "; ".join(reasons) or None

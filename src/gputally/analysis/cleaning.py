@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from gputally.analysis.spans import Sheet, beside, without_overlaps
 from gputally.model.catalogue import find_model
-from gputally.model.readings import ACTIVITY, HOST, MEMORY, Device, Point, Reading
+from gputally.model.readings import ACTIVITY, HOST, MEMORY, Device, Hardware, Point, Reading
 from gputally.model.remarks import Remarks
 from gputally.model.telemetry import Chunk, Latest, Samples
 
@@ -16,6 +16,7 @@ WORKING_PCT = 1.0  # An unused card's profiling counters read a little above zer
 EMPTY_GIB = 0.1  # Less than any CUDA context: an empty MIG instance shows some 12 MiB.
 _LOADED_SHARE_OF_TDP = 0.7
 _SPIKE_C = 50
+_LOST_SECONDS = 300  # As far as Prometheus looks back; saved samples can reach further.
 # GPU_UTIL sees an instant and the profiling counters an interval, so on a card that works in
 # bursts they often differ with both right. A zero is doubted only amid this long of zeros.
 _QUIET_SECONDS = 100.0
@@ -30,6 +31,7 @@ _MADE_FROM = {
     Reading.HELD: (*_STAND_INS[:2], Reading.MEM_USED_GIB),
     Reading.MEM_TOTAL_GIB: MEMORY,
     Reading.MEM_USED_GIB: (Reading.MEM_TOTAL_GIB,),
+    Reading.NO_SENSOR: (Reading.TEMP_C,),
     Reading.CPUS_USED: (Reading.CPU_SECONDS_TOTAL,),
 }
 
@@ -78,7 +80,7 @@ def latest(
     readings: Collection[Reading] = frozenset(Reading),
     stale_after_seconds: float = STALE_AFTER_SECONDS,
 ) -> Latest:
-    """Each channel's last value, unless its card has since been read without it."""
+    """Each channel's last value, unless its card or its node has since been read without it."""
     sheet = _judged(samples, remarks, stale_after_seconds, quiet_seconds=0)
     seen = dict(samples.instances)
     card_seen: dict[str, float] = {}
@@ -86,6 +88,11 @@ def latest(
         device = samples.channels[place].device
         seen[device] = max(at, seen.get(device, at))
         card_seen[device.card_key] = max(at, card_seen.get(device.card_key, at))
+    node_seen: dict[tuple[str | None, str | None], float] = {}
+    for device, at in seen.items():
+        if device.node and device.hardware is Hardware.GPU:
+            node = device.cluster, device.node
+            node_seen[node] = max(at, node_seen.get(node, at))
     points: dict[object, Point] = {}
     for (reading, _), frame in sheet.groups.items():
         lasts = (
@@ -97,7 +104,9 @@ def latest(
             channel = sheet.channels[place]
             # A holder goes with the first scrape that lacks it; exporters may be out of step.
             slack = -0.25 if channel.holder else max(60, end - start)
-            if end + slack > card_seen[channel.device.card_key]:
+            device = channel.device
+            lost = end + _LOST_SECONDS < node_seen.get((device.cluster, device.node), 0)
+            if not lost and end + slack > card_seen[device.card_key]:
                 key = replace(channel, detail="") if reading is Reading.BUSY_PCT else channel
                 points[key] = Point(channel, start, value)
     current = [
@@ -110,6 +119,7 @@ def _judged(samples: Samples, remarks: Remarks, stale_after: float, quiet_second
     sheet = Sheet(samples, remarks)
     _drop_stale(sheet, stale_after, remarks)
     _drop_heat_spikes(sheet)
+    _mark_missing_sensors(sheet)
     _settle_memory(sheet)
     _find_busy(sheet, quiet_seconds, remarks)
     _find_own_busy(sheet)
@@ -172,6 +182,17 @@ def _drop_heat_spikes(sheet: Sheet) -> None:
     spike = between & (_value > pl.max_horizontal(_value.shift(1), _value.shift(-1)) + _SPIKE_C)
     for group in sheet.groups.keys() & {(Reading.TEMP_C, False), (Reading.MEM_TEMP_C, False)}:
         sheet.groups[group] = sheet.groups[group].filter(~spike.fill_null(False))
+
+
+def _mark_missing_sensors(sheet: Sheet) -> None:
+    """MIG instances can read 0 °C on a sound card. On a whole card that is no sign of life."""
+    zeros = sheet.zero_temperatures
+    if zeros.is_empty():
+        return
+    partitioned = {each.card_key for each in sheet.devices if each.instance is not None}
+    zeros = zeros.filter(sheet.by_device(zeros, lambda d: float(d.card_key in partitioned)) == 1)
+    marks = zeros.with_columns(value=1.0)
+    sheet.groups[Reading.NO_SENSOR, False] = sheet.derive(marks, Reading.NO_SENSOR)
 
 
 def _settle_memory(sheet: Sheet) -> None:

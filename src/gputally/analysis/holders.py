@@ -8,7 +8,7 @@ from msgspec import Struct
 from gputally.analysis.attribution import Attribution, Claim
 from gputally.analysis.device_index import Naming
 from gputally.analysis.figures import devices_held
-from gputally.analysis.stays import Stay, Surroundings
+from gputally.analysis.stays import Stay, Surroundings, label_keys
 from gputally.model.fleet import Node, Snapshot
 from gputally.model.node_names import NodeNames
 from gputally.model.readings import Device, Reading
@@ -62,7 +62,8 @@ def tenancies(latest: Latest, snapshots: Sequence[Snapshot], now: float) -> dict
         tenants = _merged(own)
         # The scheduler is the judge of a label that outlives its job.
         if (node is None or node in unplaced) and all(claim.stay.shares for claim in own):
-            ids = sorted(labelled[device.key] - {tenant.id for tenant in tenants})
+            told = {key for claim in own for key in label_keys(claim.stay.run)}
+            ids = sorted(labelled[device.key] - told)
             tenants += [Tenant(each, None, None if own else 1 / len(ids)) for each in ids]
         node = node or next((claim.node for claim in own), None)
         in_doubt = node in unplaced and not tenants

@@ -65,10 +65,12 @@ class Sheet:
         self._numbers = {device: number for number, device in enumerate(self.devices)}
         self.channels = _ordered(dict.fromkeys(rates), self._numbers)
         self.groups: dict[Group, pl.DataFrame] = {}
+        self.zero_temperatures = _NO_SPANS
         timed = _timed(samples)
         places = {channel: place for place, channel in enumerate(self.channels)}
         of_series = pl.Series([places[each] for each in rates], dtype=pl.UInt32)
         offsets = pl.Series([self.offset(c.device) for c in self.channels], dtype=pl.Float64)
+        at = pl.lit(offsets).gather("channel") + _start
         # Whole series are put in order; single rows need to be only where series overlap.
         blocks = (
             timed.select(pl.col("series").rle())
@@ -85,8 +87,9 @@ class Sheet:
             frame = timed[rows.to_series()].select(
                 pl.lit(of_series).gather("series").alias("channel"), "start", "end", "value"
             )
-            frame = _merged(self._possible(frame, group, remarks))
-            self.groups[group] = frame.with_columns(at=pl.lit(offsets).gather("channel") + _start)
+            if group == (Reading.TEMP_C, False):
+                self.zero_temperatures = _merged(frame.filter(_value == 0)).with_columns(at=at)
+            self.groups[group] = _merged(self._possible(frame, group, remarks)).with_columns(at=at)
 
     def get(self, reading: Reading, *, own: bool = False) -> pl.DataFrame:
         return self.groups.get((reading, own), _NO_SPANS)

@@ -53,14 +53,19 @@ def stay_of(run: Run, now: float, window: Window | None = None) -> Stay | None:
 
 def label_keys(run: Run) -> set[str]:
     """The Holder.ids that may mean it."""
-    return {run.id, run.raw_id}
+    return {run.id, run.raw_id, _pod_of(run) or run.id}
 
 
 def names(holder: Holder, run: Run) -> bool:
-    if holder.pod is None or holder.id != run.id:
-        return holder.job in label_keys(run)
+    if holder.pod is None or holder.id not in (run.id, _pod_of(run)):
+        return holder.job in (run.id, run.raw_id)
     same_container = None in (holder.container, run.container) or holder.container == run.container
     return same_container and holder.pod_uid in (None, run.raw_id)
+
+
+def _pod_of(run: Run) -> str:
+    """What a series without a namespace label calls it. Empty for a job."""
+    return run.id.partition("/")[2]
 
 
 class Surroundings:
@@ -90,10 +95,19 @@ class Surroundings:
             count += stock.total * each
         return round(count)
 
-    def shows_all_runs(self, names: Iterable[str]) -> bool:
-        """Not to a viewer who may see only some namespaces."""
-        nodes = [self.nodes[name] for name in names if name in self.nodes]
-        return all(stock.allocated is not None for node in nodes for stock in node.stocks)
+    def may_hide_neighbours(self, run: Run) -> bool:
+        """Of a run that seems alone: the viewer may see only some namespaces, or only own jobs."""
+        nodes = [self.nodes[name] for name in run.nodes if name in self.nodes]
+        allocated = [stock.allocated for node in nodes for stock in node.stocks]
+        if None in allocated:
+            return True
+        return run.phase is Phase.HOLDING and sum(filter(None, allocated)) > (run.gpus or 0)
+
+    def may_have_namesake(self, run: Run) -> bool:
+        """Whether a GPU pod of another namespace may have this one's name."""
+        return self._runs_by_node is None or bool(
+            self._ids_by_pod.get(_pod_of(run), set()) - {run.id}
+        )
 
     def neighbours(self, stay: Stay, nodes: Iterable[str], now: float) -> list[Run] | None:
         """Other runs with GPUs on those nodes at the same time; None if that is not known."""
@@ -109,6 +123,13 @@ class Surroundings:
             and stay.overlap_seconds(other.start, other.end)
             > min(_HANDOVER_SECONDS, stay.settled_at - stay.start)
         ]
+
+    @cached_property
+    def _ids_by_pod(self) -> dict[str, set[str]]:
+        ids: defaultdict[str, set[str]] = defaultdict(set)
+        for run in (each for runs in (self._runs_by_node or {}).values() for each in runs):
+            ids[_pod_of(run)].add(run.id)
+        return ids
 
     @cached_property
     def _runs_by_node(self) -> dict[str, list[Run]] | None:

@@ -33,6 +33,7 @@ class RunQuery(Struct, frozen=True, kw_only=True):
     pools: tuple[str, ...] = ()  # Empty: all.
     owners: tuple[str, ...] = ()  # The same.
     detailed: bool = True  # False: names, groups, waiting requests and GPU models may be unknown.
+    everybodys: bool = False  # Fail if other people's runs may be hidden without a trace.
 
 
 class Scheduler(Protocol):

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from gputally.analysis.availability import CLASSES, Availability, Holding, Standing, tally
+from gputally.analysis.availability import CLASSES, Availability, Holding, Standing, Strays, tally
 from gputally.analysis.fitting import placements
 from gputally.config.decode import nearest
 from gputally.model.catalogue import names_match
@@ -38,8 +38,9 @@ def free_report(site: Site, choice: Choice) -> Report:
     _check_names(site, snapshots, choice)
     clusters: list[tuple[Availability, list[Standing]]] = []
     fits: list[tuple[Snapshot, Placement]] = []
+    strays = _strays(site, snapshots, choice)
     for snapshot in snapshots:
-        availability = Availability(snapshot)
+        availability = Availability(snapshot, strays)
         standings = _chosen(availability, choice)
         if choice.request:
             found = [placements(availability, s, choice.request, choice.pools) for s in standings]
@@ -65,6 +66,15 @@ def free_report(site: Site, choice: Choice) -> Report:
         main_table="nodes",
         as_of=min((snapshot.taken_at for snapshot in snapshots), default=0) or site.now,
     )
+
+
+def _strays(site: Site, snapshots: list[Snapshot], choice: Choice) -> Strays:
+    """Telemetry takes longer than all the rest, so that in the config is not read."""
+    if not (site.saved("telemetry") or {"prometheus", "scrape"} & site.config.named):
+        return {}
+    from gputally.reports.free_strays import strays_on
+
+    return strays_on(site, snapshots, choice.nodes)
 
 
 def _chosen(availability: Availability, choice: Choice) -> list[Standing]:

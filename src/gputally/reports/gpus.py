@@ -26,6 +26,7 @@ HOLDER_UNKNOWN = "in use, holder unknown"
 
 _RENAMED = {Reading.BUSY_PCT: "util_pct"}
 _MAIN = (Reading.BUSY_PCT, Reading.MEM_USED_GIB, Reading.MEM_TOTAL_GIB)
+STATUS_READINGS = frozenset({*_MAIN, Reading.HELD})
 _OF_CARDS = (Reading.POWER_WATTS, Reading.TEMP_C)
 _READINGS = frozenset({*_MAIN, *_OF_CARDS, *gpus_tables.MORE, Reading.HELD}) - set(HOST)
 _OLD_SECONDS = 120

@@ -141,7 +141,7 @@ def _with_places(runs: list[Run], snapshots: list[Snapshot]) -> list[Run]:
 
 
 def _other_runs(site: Site, systems: set[str], window: Window) -> list[Run] | None:
-    query = RunQuery(window=window, detailed=False)
+    query = RunQuery(window=window, detailed=False, everybodys=True)
     try:
         return [run for system in systems for run in site.scheduler(system).history(query)]
     except SourceError:

@@ -18,6 +18,7 @@ VITAL = frozenset(
         Reading.SM_CLOCK_MHZ,
         Reading.TEMP_C,
         Reading.STALE,
+        Reading.NO_SENSOR,
     }
 )
 _LOOK = (

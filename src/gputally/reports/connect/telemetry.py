@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from gputally.model.errors import SourceError
 from gputally.model.pseudonyms import Pseudonyms
 from gputally.model.remarks import Remarks
-from gputally.model.scheduler import Reply
+from gputally.model.scheduler import Reply, RunQuery
 from gputally.model.telemetry import Chunk, Endpoint, Feed, Latest, Query, RawSeries, Telemetry
 from gputally.model.window import Window
 from gputally.reports.site import Site
@@ -46,7 +47,26 @@ def open_feed(site: Site) -> "ExporterFeed | None":
         saved=saved,
         timeout=settings.timeout,
         progress=site.progress,
+        only_node=lambda: _only_saved_node(site),
     )
+
+
+def _only_saved_node(site: Site) -> str | None:
+    names: set[str] = set()
+    for scheduler in site.schedulers:
+        kinds = {reply.kind for reply in site.saved(scheduler.system)}
+        if not kinds:
+            return None  # A live cluster has nothing to do with a saved scrape.
+        try:
+            snapshots = scheduler.snapshots() if kinds != {"history"} else []
+            runs = [run for snapshot in snapshots for run in snapshot.runs or ()]
+            if "history" in kinds:
+                runs += scheduler.history(RunQuery(window=None, detailed=False))
+        except SourceError:
+            return None
+        names.update(node.name for each in snapshots for node in each.nodes if node.stocks)
+        names.update(name for run in runs if run.gpus != 0 for name in run.nodes)
+    return names.pop() if len(names) == 1 else None
 
 
 def connect_or_local(site: Site) -> Telemetry | None:

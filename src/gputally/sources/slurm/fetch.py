@@ -65,6 +65,8 @@ class Fetcher(Protocol):
 
     def config(self, cluster: str | None) -> list[Reply]: ...
 
+    def accounting_config(self) -> list[Reply]: ...
+
     def events(self, cluster: str | None, window: Window) -> list[Reply]: ...
 
     def history(self, query: RunQuery) -> Iterable[Reply]: ...
@@ -100,6 +102,9 @@ class SavedSlurm:
 
     def config(self, cluster: str | None) -> list[Reply]:
         return [each for each in self.nodes(cluster) if each.kind == "config"]
+
+    def accounting_config(self) -> list[Reply]:
+        return [each for each in self._replies if each.kind == "config"]  # Both begin alike.
 
     def events(self, cluster: str | None, window: Window) -> list[Reply]:
         return [each for each in self.nodes(cluster) if each.kind == "events"]
@@ -155,6 +160,10 @@ class LiveSlurm:
 
     def config(self, cluster: str | None) -> list[Reply]:
         return [self._show("config", cluster, "show", "config")]
+
+    def accounting_config(self) -> list[Reply]:
+        text = self._commands.run(["sacctmgr", "show", "config"])
+        return [self._reply("config", text, "sacctmgr", None, {})]
 
     def events(self, cluster: str | None, window: Window) -> list[Reply]:
         command = ["sacctmgr", "-nP", "show", "event", f"format={EVENT_FIELDS}"]

@@ -75,6 +75,8 @@ class Slurm:
             runs = self._of_clusters(runs, query.clusters or self._chosen)
         if query.window and not self._fetcher.live:
             runs = [run for run in runs if _overlaps(run, query.window)]
+        if query.everybodys and len({run.owner for run in runs}) < 2 and self._keeps_jobs_private():
+            raise SourceError("Slurm has PrivateData=jobs, so other people's jobs may be hidden.")
         if query.detailed:
             self._complete_from_nodes(runs)
         return self._with_doubt_noted(runs)
@@ -221,6 +223,16 @@ class Slurm:
             # A summary's own count comes from the same TRES, but stands in for a missing column.
             run.gpus = None if tracked is False else count
         self._doubt = GPUS_NOT_RECORDED if tracked is False else GPUS_PERHAPS_NOT_RECORDED
+
+    def _keeps_jobs_private(self) -> bool:
+        """sacct obeys slurmdbd's setting, not the controller's."""
+        try:
+            replies = self._fetcher.accounting_config()
+        except SourceError:
+            return True
+        # sacctmgr prints slurm.conf's value first, and then slurmdbd.conf's.
+        texts = (each.text.rpartition("SlurmDBD configuration")[2] for each in replies)
+        return any("jobs" in (config_value(text, "PrivateData") or "") for text in texts)
 
     def _with_doubt_noted(self, runs: list[Run]) -> list[Run]:
         if self._doubt and any(run.gpus is None for run in runs):

@@ -17,7 +17,7 @@ from gputally.model.window import Window, iso_utc
 from gputally.sources.telemetry.client import Client, parse_url
 from gputally.sources.telemetry.exporters import Tables, readings_of
 from gputally.sources.telemetry.history import Reader, make_plan
-from gputally.sources.telemetry.labels import LabelReader
+from gputally.sources.telemetry.labels import NODE_LABELS, LabelReader
 from gputally.sources.telemetry.prometheus import Prometheus
 from gputally.sources.telemetry.redact import anonymize
 from gputally.sources.telemetry.saved import QUERY
@@ -46,7 +46,10 @@ class ExporterFeed:
         saved: Sequence[Reply] = (),
         timeout: float | None = None,
         progress: Progress = silent,
+        only_node: Callable[[], str | None] = lambda: None,
     ) -> None:
+        """`only_node` is where saved series are taken to be from, if none of them says."""
+        self._only_node = only_node
         self._settings = settings
         self._remarks = remarks
         self._now = now
@@ -248,7 +251,16 @@ class ExporterFeed:
 
     @cached_property
     def _whole(self) -> Batch:
-        return self._parse_texts(self._tables.by_name.__contains__, expected=True)
+        batch = self._parse_texts(self._tables.by_name.__contains__, expected=True)
+        node_labels = {*NODE_LABELS, self._settings.labels.get("node")}
+        unplaced = batch.labels and all(map(node_labels.isdisjoint, batch.labels))
+        if unplaced and (node := self._only_node()):
+            batch.labels = [labels | {"node": node} for labels in batch.labels]
+            self._remarks.note(
+                f"The saved readings name no node. They are taken to be from {node}, the only one "
+                "with GPUs in the saved input."
+            )
+        return batch
 
     def _whole_for(self, query: Query) -> Batch:
         """A GPU's unwanted metrics are kept: they are here already, and show that it exists."""

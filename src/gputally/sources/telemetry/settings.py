@@ -11,7 +11,7 @@ from gputally.sources.telemetry.table import UNITS, Labels, Metric
 
 _MATCHER = r'\s*[a-zA-Z_]\w*\s*(?:=~|!~|!=|=)\s*(?:"(?:[^"\\\n]|\\.)*"|\'[^\'\\\n]*\')\s*'
 _FACTS = ("node", *(field.encode_name for field in structs.fields(Labels)))
-_DERIVED = (Reading.BUSY_PCT, Reading.STALE, Reading.HELD, *HOST)
+_DERIVED = (Reading.BUSY_PCT, Reading.STALE, Reading.NO_SENSOR, Reading.HELD, *HOST)
 
 
 class MappedMetric(Struct, frozen=True, kw_only=True, rename="kebab"):
