@@ -32,7 +32,7 @@ def config_schema(
 
 
 def _of_struct(kind: type[Struct]) -> Schema:
-    properties = {}
+    properties: Schema = {}
     for key, field in fields_by_key(kind).items():
         schema = _of_type(field.type)
         if isinstance(field.default, bool | int | float | str):
