@@ -171,3 +171,15 @@ def test_a_missing_extra_is_named(ask, monkeypatch):
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     outcome = ask("serve", output=None)
     assert (outcome.status, "gputally[server]" in outcome.stderr) == (2, True)
+
+
+def test_no_link_is_logged_once_an_administrator_has_a_token(gputally, tmp_path):
+    assert gputally("token", "create", "ops", "--admin").status == 0
+    sources = [word for path in saved_site(tmp_path) for word in ("--from", path)]
+    command = [sys.executable, "-m", "gputally", "serve", "--port", "0", *sources]
+    environment = {"HOME": str(tmp_path / "home"), "PATH": ""}
+    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as server:
+        said = server.stderr.readline()
+        server.terminate()
+        said += server.stderr.read()
+    assert ("Serving at" in said, "token" in said) == (True, False)

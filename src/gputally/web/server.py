@@ -95,7 +95,8 @@ class Server:
             yield "Plain HTTP shows tokens to the network. Put TLS in front, and set serve.url."
         what = "simulated data " if self.desk.simulated else ""
         where = f"on {settings.socket}" if settings.socket else f"at {self.url}/"
-        if one_off:
+        # A service's log has more readers than it has administrators.
+        if one_off and not self.doorkeeper.has_admin_token:
             yield f"Serving {what}until Ctrl-C. This link signs you in as an administrator:"
             yield f"{self.url}/?token={one_off}"
         else:

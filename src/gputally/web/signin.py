@@ -26,7 +26,8 @@ class Doorkeeper:
         # It lasts as long as the process, and gives the rights of whoever started that.
         self.one_off = None if open_to_all or settings.has_sign_in else new_secret()
         self._tokens = TokenFile(settings.tokens_path)
-        self._tokens.all()  # A damaged file stops the start, not the first reader.
+        # Reading it now also makes a damaged file stop the start, not the first reader.
+        self.has_admin_token = any(each.admin and not each.expired for each in self._tokens.all())
 
     def viewer(self, request: Request) -> Viewer:
         if self.open_to_all:
