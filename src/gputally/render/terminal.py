@@ -18,13 +18,15 @@ _SPARKS = "▁▂▃▄▅▆▇█"
 _BAR_MARKS = "█░▒·▓"  # They differ in shape, so the bar reads without colour.
 _STYLES = {"bold": "1", "dim": "2", cells.GOOD: "32", cells.DOUBTFUL: "33", cells.BAD: "31"}
 _DRAWN = {Kind.BAR: 20, Kind.SERIES: 40}  # Their full widths.
+_Steps = tuple[tuple[tuple[Kind, ...], int], ...]
 # Each step lets these kinds shrink that far. The first stacks only the headings.
-_NARROWING: tuple[tuple[tuple[Kind, ...], int], ...] = (
+_NARROWING: _Steps = (
     ((), 0),
     ((Kind.PROSE, Kind.HOLDERS), 20),
     ((Kind.BAR, Kind.SERIES), 6),
     ((Kind.TEXT,), 12),
 )
+_GENTLE_CUT: _Steps = (((Kind.TEXT,), 16),)  # Names are cut further only with no column to spare.
 
 
 class Terminal:
@@ -68,6 +70,7 @@ class Terminal:
         ]
         if total and by_column[0]:
             by_column[0][-1] = by_column[0][-1] or "Total"
+        left_out = self._leave_out_spares(columns, by_column)
         self._met_unknown |= any(cells.UNKNOWN in texts for texts in by_column)
         for gap in (GAP, " "):
             self._gap = gap
@@ -83,9 +86,28 @@ class Terminal:
             lines += pasted[position] if position < len(rows) else []
         lines = lines if lines[-1] else lines[:-1]
         lines += [self._bar_legend(column) for column in columns if column.kind is Kind.BAR]
+        if left_out:
+            caption += self._wrap(
+                f"A wider terminal, or -o csv, also shows: {', '.join(left_out)}."
+            )
         return lines + [self._paint(line, "dim") for line in caption]
 
-    def _fit(self, columns: list[Column], by_column: list[list[str]]) -> list[int]:
+    def _leave_out_spares(self, columns: list[Column], by_column: list[list[str]]) -> list[str]:
+        """Takes them out of both lists until the rest fits, and returns their headings."""
+        headings: list[str] = []
+        self._gap = GAP
+        while any(column.spare for column in columns):
+            widths = self._fit(columns, by_column, _NARROWING[:-1] + _GENTLE_CUT)
+            if sum(widths) + len(GAP) * (len(widths) - 1) <= self._width:
+                break
+            at = max(range(len(columns)), key=lambda at: columns[at].spare)
+            headings.insert(0, cells.heading(columns.pop(at)))
+            del by_column[at]
+        return headings
+
+    def _fit(
+        self, columns: list[Column], by_column: list[list[str]], steps: _Steps = _NARROWING
+    ) -> list[int]:
         """Stack headings, wrap prose, shrink drawings, and only then cut names. Never numbers."""
         headings = [cells.heading(column) for column in columns]
         contents = [
@@ -95,7 +117,7 @@ class Terminal:
         widths = [max(content, len(text)) for content, text in zip(contents, headings, strict=True)]
         words = [max(map(len, text.split()), default=0) for text in headings]
         floors = [max(pair) for pair in zip(contents, words, strict=True)]
-        for kinds, least in _NARROWING:
+        for kinds, least in steps:
             floors = [
                 min(floor, max(least, word)) if column.kind in kinds else floor
                 for column, floor, word in zip(columns, floors, words, strict=True)

@@ -31,11 +31,12 @@ def workload_tables(
     figures = _figures(sums_of(parts, known_only=True))
     total = {name: figures[name] for name in (*_ADDING, "util_pct", "coverage_pct")}
     runs = [part.run for part in parts]
+    with_ids = per_container or needs_ids(runs)
     first = [
-        Column("cluster", shown=len({run.cluster for run in runs}) > 1),
-        Column("id", shown=per_container or needs_ids(runs)),
-        Column("group"),
-        Column("kind", shown=not per_container),
+        Column("cluster", shown=len({run.cluster for run in runs}) > 1, spare=3),
+        Column("id", shown=with_ids),
+        Column("group", spare=9 if with_ids else 0),
+        Column("kind", shown=not per_container, spare=10),
         Column("name", shown=not per_container),
     ]
     rest = _columns(runs, workloads, of_window)
@@ -77,10 +78,10 @@ def _columns(runs: Sequence[Run], rows: Sequence[Row], of_window: bool) -> list[
     measured, schedulers = some("util_pct"), {row["scheduler"] for row in rows}
     patchy = any(0 < (row["coverage_pct"] or 0) < WELL_COVERED_PCT for row in rows)
     return [
-        Column("owner", shown=any(run.owner != run.group for run in runs)),
-        Column("scheduler", shown=len(schedulers) > 1 or not schedulers <= _USUAL),
-        Column("sharing", shown=any(row["sharing"] != Sharing.NONE for row in rows)),
-        Column("model"),
+        Column("owner", shown=any(run.owner != run.group for run in runs), spare=4),
+        Column("scheduler", shown=len(schedulers) > 1 or not schedulers <= _USUAL, spare=8),
+        Column("sharing", shown=any(row["sharing"] != Sharing.NONE for row in rows), spare=2),
+        Column("model", spare=1),
         Column("state", shown=False),
         Column("pools", shown=False),
         Column("nodes", shown=False),
@@ -93,9 +94,9 @@ def _columns(runs: Sequence[Run], rows: Sequence[Row], of_window: bool) -> list[
         Column("used", Kind.DECIMAL, shown=False),
         Column("gpu_hours", Kind.DECIMAL, "Hours", shown=of_window),
         Column("util_pct", Kind.PERCENT, "Util", shown=measured),
-        Column("util_p95_pct", Kind.PERCENT, "p95", shown=some("util_p95_pct")),
+        Column("util_p95_pct", Kind.PERCENT, "p95", shown=some("util_p95_pct"), spare=7),
         Column("util_peak_pct", Kind.PERCENT, "Peak", shown=False),
-        Column("mem_request_gib", Kind.GIB, "Mem/GPU", shown=some("mem_request_gib")),
+        Column("mem_request_gib", Kind.GIB, "Mem/GPU", shown=some("mem_request_gib"), spare=5),
         Column("mem_mean_gib", Kind.GIB, shown=False),
         Column("mem_p95_gib", Kind.GIB, shown=False),
         Column("mem_peak_gib", Kind.GIB, "Mem peak", shown=some("mem_peak_gib")),
