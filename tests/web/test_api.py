@@ -30,6 +30,7 @@ PAST = f"--since {NOW - 200_000} --until {NOW - 1800}"
             f"ledger?by=owner&sort=-key&since={NOW - 200_000}&until={NOW - 1800}",
         ),
     ],
+    ids=lambda text: text.split()[0].partition("?")[0],  # Without times, which differ by worker.
 )
 def test_a_route_gives_what_its_command_gives(site, capsys, words, query):
     sources = [word for path in site.saved for word in ("--from", path)]
