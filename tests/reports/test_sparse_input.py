@@ -157,3 +157,12 @@ def test_gpus_allocated_to_nobody_visible_show_a_hidden_neighbour(ask, allocated
     nodes = node(gres="gpu:a100:2", used=f"gpu:a100:{allocated}")
     outcome = ask("job", "1", saved=[jobs, nodes, ONE_BUSY_CARD])
     assert column(outcome, "job", "util_pct") == [expected]
+
+
+def test_without_a_scheduler_a_virtual_gpu_is_a_part_of_unknown_size(ask):
+    text = (
+        f'{UTIL}{{UUID="{A}"}} 60\n'
+        f'vGPU_device_memory_usage_in_bytes{{podname="p",podnamespace="ns",deviceuuid="{A}"}} 4e9\n'
+    )
+    (card,) = ask("gpus", "--scheduler", "none", saved=[text]).rows("cards")
+    assert [(each["id"], each["gpus"]) for each in card["holders"]] == [("ns/p", None)]

@@ -53,6 +53,12 @@ def tenancies(latest: Latest, snapshots: Sequence[Snapshot], now: float) -> dict
         claimed[claim.device.key].append(claim)
     for naming in namings:
         labelled[naming.device.key].add(naming.holder.id or "")
+    # A pod with readings of its own has a virtual GPU, whose size only the scheduler knows.
+    divided = {
+        channel.device.key
+        for channel in (point.channel for point in latest.points)
+        if channel.holder and channel.holder.pid is None and channel.reading is not Reading.HELD
+    }
     unplaced = _nodes_with_unplaced_gpus(nodes, stays, claims)
     names = NodeNames(nodes, {each.address: each.name for each in nodes.values() if each.address})
 
@@ -64,7 +70,8 @@ def tenancies(latest: Latest, snapshots: Sequence[Snapshot], now: float) -> dict
         if (node is None or node in unplaced) and all(claim.stay.shares for claim in own):
             told = {key for claim in own for key in label_keys(claim.stay.run)}
             ids = sorted(labelled[device.key] - told)
-            tenants += [Tenant(each, None, None if own else 1 / len(ids)) for each in ids]
+            share = None if own or device.key in divided else 1 / max(1, len(ids))
+            tenants += [Tenant(each, None, share) for each in ids]
         node = node or next((claim.node for claim in own), None)
         in_doubt = node in unplaced and not tenants
         return Tenancy(node or device.node, None if in_doubt else tenants, node in nodes)
