@@ -4,6 +4,7 @@ Scalars stay text until a setting's type says what they are, so a partition call
 keeps its name.
 """
 
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 MAX_VALUES = 200_000  # With aliases expanded.
 MAX_DEPTH = 30
+_MOST_MARKS_FOR_LIBYAML = 2000
 
 
 class Value(Struct):
@@ -28,7 +30,7 @@ def parse_document(text: str, file_name: str) -> dict[str, Value]:
     import yaml
 
     try:
-        root = yaml.compose(text, Loader=yaml.SafeLoader)
+        root = _compose(text)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = "Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else "Mend it."
@@ -40,6 +42,19 @@ def parse_document(text: str, file_name: str) -> dict[str, Value]:
     if not isinstance(content, dict | None):
         raise UsageError(f"{file_name} must hold lines of the form `key: value`.")
     return content or {}
+
+
+def _compose(text: str) -> "yaml.Node | None":
+    """libyaml is far quicker, but deep nesting overflows its stack, and its errors say less."""
+    import yaml
+
+    root: yaml.Node | None
+    if yaml.__with_libyaml__ and sum(map(text.count, "[{-:?")) < _MOST_MARKS_FOR_LIBYAML:
+        with suppress(yaml.YAMLError):
+            root = yaml.compose(text, Loader=yaml.CSafeLoader)
+            return root
+    root = yaml.compose(text, Loader=yaml.SafeLoader)
+    return root
 
 
 class _Converter:
