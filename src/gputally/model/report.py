@@ -36,9 +36,9 @@ class Column(Struct, frozen=True):
     label: str | None = None  # The heading for people, if not made from the name.
     shown: bool = True  # False: only in JSON and CSV.
     optional: bool = False  # Hidden from people where no row has a value.
-    spare: int = 0  # Left out where a terminal is too narrow for names, the highest first.
     parts: tuple[str, ...] = ()  # BAR: its segments. SERIES: the start and end time columns.
     ceiling: float | None = None  # SERIES: the top of the scale, if not the largest value.
+    spare: int = 0  # Left out where a terminal is too narrow for names, the highest first.
 
 
 class Table(Struct, kw_only=True):
