@@ -29,9 +29,9 @@ labs:
 	$(PYTHON) -m venv .venv
 
 .venv/installed: pyproject.toml | .venv/pyvenv.cfg
-	$(BIN)/pip install --quiet --no-compile --editable '.[server,plan]'
+	$(BIN)/pip install --quiet --editable '.[server,plan]'
 	@touch $@
 
 .venv/installed-dev: pyproject.toml | .venv/pyvenv.cfg
-	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
+	$(BIN)/pip install --quiet --editable '.[dev]'
 	@touch $@ .venv/installed
