@@ -62,7 +62,9 @@ def main() -> None:
             bare = stream.encoding.lower() in ("ascii", "ansi_x3.4-1968")
             stream.reconfigure(encoding="utf-8" if bare else None, errors="replace")
     drop_in = _DROP_INS.get(Path(sys.argv[0]).name)
-    sys.exit(run([drop_in, *sys.argv[1:]] if drop_in else sys.argv[1:]))
+    status = run([drop_in, *sys.argv[1:]] if drop_in else sys.argv[1:])
+    gc.freeze()  # Spares the last collection, of memory that is about to be given back anyway.
+    sys.exit(status)
 
 
 def run(arguments: list[str]) -> int:
