@@ -3,6 +3,7 @@
 from msgspec import Struct, field
 
 from gputally.model.local import LocalDevice, LocalProcess, Sweep
+from gputally.model.units import sum_if_known
 
 # Memory in use that no listed process explains: above this, the driver is hiding one from us.
 # Drivers that count their own reserve as used account for under 1% of a card.
@@ -72,12 +73,12 @@ class DeviceTally(Struct):
     ) -> None:
         util = device.util_pct
         if util and not alone:
-            share = _total([process.util_pct for process in own])
+            share = sum_if_known([process.util_pct for process in own])
             util = None if share is None else min(share, 100.0)
             self.untold_seconds += seconds if util is None else 0
         self.working_seconds += seconds
         self.own_util.add(util, seconds)
-        memory = _total([process.mem_gib for process in own])
+        memory = sum_if_known([process.mem_gib for process in own])
         self.own_mem.add(memory, seconds)
         self.sized |= memory is not None
         peaks = self.process_peaks_gib
@@ -141,14 +142,10 @@ class CommandTally:
         )
 
 
-def _total(values: list[float | None]) -> float | None:
-    return None if None in values else sum(value or 0.0 for value in values)
-
-
 def _hides_processes(device: LocalDevice) -> bool:
     if device.processes is None:
         return True
-    explained = _total([process.mem_gib for process in device.processes])
+    explained = sum_if_known([process.mem_gib for process in device.processes])
     if explained is None or device.mem_used_gib is None:
         return False
     slack = max(UNEXPLAINED_GIB, UNEXPLAINED_SHARE * (device.mem_total_gib or 0))

@@ -25,19 +25,20 @@ if TYPE_CHECKING:
 PROGRESS_AFTER_SECONDS = 1.0
 
 
-_loggers: list["Logger"] = []  # Holds one once messages are JSON.
+_json_log: "Logger | None" = None
 
 
 def use_json_logs() -> None:
     from gputally.cli.logs import log_as_json
 
-    _loggers[:] = [log_as_json()]
+    global _json_log
+    _json_log = log_as_json()
 
 
 def say(message: str, *, failure: bool = False) -> None:
-    for logger in _loggers:
-        (logger.error if failure else logger.info)("%s", message)
-    if not _loggers:
+    if _json_log:
+        (_json_log.error if failure else _json_log.info)("%s", message)
+    else:
         print(f"gputally: {printable_lines(message)}", file=sys.stderr)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from gputally.analysis.figures import figures_of
 from gputally.model.runs import Phase, Run
-from gputally.model.units import MIB_PER_GIB
+from gputally.model.units import MIB_PER_GIB, clock_text, sum_if_known
 from gputally.model.usage import GpuUse, HostUse, Usage
 from gputally.model.window import local_time
 from gputally.render.text import printable, printable_lines
@@ -139,8 +139,7 @@ def _percent(part: float | None, whole: float | None) -> float | None:
 
 def _total(hosts: list[HostUse]) -> HostUse:
     def summed(name: str) -> float | None:
-        amounts = [getattr(host, name) for host in hosts]
-        return None if None in amounts else float(sum(amounts))
+        return sum_if_known(getattr(host, name) for host in hosts)
 
     names = ("cpus", "cpu_seconds", "mem_peak_gib", "mem_total_gib")
     cpus, cpu_seconds, peak, total = map(summed, names)
@@ -190,8 +189,4 @@ def _asked_memory(run: Run) -> str:
 
 
 def _clock(seconds: float | None) -> str:
-    if seconds is None:
-        return UNKNOWN
-    minutes, rest = divmod(round(seconds), 60)
-    days, hours = divmod(minutes // 60, 24)
-    return f"{days}-" * bool(days) + f"{hours:02}:{minutes % 60:02}:{rest:02}"
+    return UNKNOWN if seconds is None else clock_text(seconds)

@@ -1,13 +1,13 @@
 """Job Defense Shield's command line, on our engine."""
 
 import argparse
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from gputally.actions.violation_log import ViolationLog
-from gputally.compat.flags import Flags
+from gputally.compat.flags import Flags, ReadConfig
 from gputally.compat.shield_names import ALERTS, REPORTS
 from gputally.config.decode import canonical
 from gputally.config.load import Config, Entry
@@ -30,8 +30,6 @@ _ITS_OPTIONS = (
     "no-emails-to-admins report check dump-files help".split()
 )
 _OUR_OPTIONS = ("scheduler", "kubeconfig", "prometheus", "store", "fields", "timeout")
-
-ReadConfig = Callable[[str | None, dict[str, Any]], Config]
 
 
 def _parser() -> Flags:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable
 from typing import Annotated
 
 from msgspec import Meta
@@ -71,6 +72,19 @@ def duration_text(seconds: float) -> str:
     amounts = [(days, "d"), (hours, "h"), (minutes, "m"), (seconds, "s")]
     first = next((place for place, (amount, _) in enumerate(amounts) if amount), 3)
     return " ".join(f"{n}{unit}" for n, unit in amounts[first : first + 2] if n) or "0s"
+
+
+def clock_text(seconds: float) -> str:
+    """`[D-]HH:MM:SS`."""
+    days, rest = divmod(round(seconds), SECONDS_PER_DAY)
+    time = f"{rest // SECONDS_PER_HOUR:02}:{rest // 60 % 60:02}:{rest % 60:02}"
+    return f"{days}-{time}" if days else time
+
+
+def sum_if_known(amounts: Iterable[float | None]) -> float | None:
+    """A sum of only the known ones would pass for the whole."""
+    listed = list(amounts)
+    return None if None in listed else sum(each or 0.0 for each in listed)
 
 
 def counted(count: float, noun: str) -> str:

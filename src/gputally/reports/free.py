@@ -13,7 +13,7 @@ from gputally.model.fleet import Placement, Request, Snapshot
 from gputally.model.hostlist import natural_key
 from gputally.model.report import Column, Kind, Report, Row, Table
 from gputally.model.runs import Phase
-from gputally.model.units import counted, whole_if_exact
+from gputally.model.units import counted, sum_if_known, whole_if_exact
 from gputally.reports.free_fits import fits_table
 from gputally.reports.free_pools import COUNT_COLUMNS, pool_tables, waiting_gpus
 from gputally.reports.site import Site
@@ -227,8 +227,8 @@ def _owners_table(snapshots: list[Snapshot], nodes: Table) -> Table:
 
 
 def _sum(amounts: Iterable[float | None]) -> float | None:
-    listed = list(amounts)
-    return None if None in listed else whole_if_exact(sum(each or 0 for each in listed))
+    total = sum_if_known(amounts)
+    return None if total is None else whole_if_exact(total)
 
 
 def _headline(snapshots: list[Snapshot], total: Row, nodes: Table, choice: Choice) -> str:

@@ -15,7 +15,6 @@ from gputally.model.units import SECONDS_PER_DAY
 
 K = TypeVar("K")
 
-HOURS_PER_WEEK = 168
 MET_SHARE = 0.95
 _WEEK_SECONDS = 7 * SECONDS_PER_DAY
 

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import polars as pl
 
-from gputally.model.units import SECONDS_PER_DAY, SECONDS_PER_HOUR, Amount, Hours
+from gputally.model.units import SECONDS_PER_HOUR, Amount, Hours, clock_text
 from gputally.rules import columns, frame
 from gputally.rules.columns import Finding, column, hundredths, number
 from gputally.rules.conditions import Quantity
@@ -19,17 +19,11 @@ RATIO_COLUMNS = tuple(
 )
 
 
-def _clock(seconds: float) -> str:
-    days, rest = divmod(round(seconds), SECONDS_PER_DAY)
-    time = f"{rest // SECONDS_PER_HOUR:02}:{rest // 60 % 60:02}:{rest % 60:02}"
-    return f"{days}-{time}" if days else time
-
-
 def layouts(unit: str) -> tuple[Columns, Columns, Columns]:
     """The mail, the log and the operators' table."""
     mail = (
-        *(columns.JOB_ID, column("Time-Used", "elapsed_seconds", _clock)),
-        column("Time-Allocated", "limit_seconds", _clock),
+        *(columns.JOB_ID, column("Time-Used", "elapsed_seconds", clock_text)),
+        column("Time-Allocated", "limit_seconds", clock_text),
         column("Percent-Used", "time_ratio", columns.percent, "%"),
         number("CPU-Cores", "cpus", columns.count),
     )
