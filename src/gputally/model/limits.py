@@ -1,0 +1,5 @@
+"""Limits on input that several modules share. docs/limits.md lists these and all the others."""
+
+MAX_FILE_BYTES = 4 * 2**30  # Saved input, unpacked.
+MAX_SIDE_FILE_BYTES = 16 * 2**20  # The config, and the files that it names.
+MAX_GPUS_ON_NODE = 4096
