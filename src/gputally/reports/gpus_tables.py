@@ -47,8 +47,10 @@ def tables(
     cards: list[Row], instances: list[Row], parts: list[Row], unseen: list[Row]
 ) -> list[Table]:
     more = {reading: Column(reading.value, Kind.DECIMAL, shown=False) for reading in MORE}
+    numbered = all(row["index"] is not None for row in cards)
     card_columns = [
-        *_WHERE,
+        *_WHERE[:2],
+        Column("uuid", shown=not numbered),
         Column("model"),
         *_USE,
         Column("power_watts", Kind.DECIMAL, "Watts"),

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Mapping
 
 from gputally.model.readings import Reading
-from gputally.sources.telemetry.exporters import metrics_for
-from gputally.sources.telemetry.exporters.dcgm import DCGM
+from gputally.sources.telemetry.exporters import known_exporters
+from gputally.sources.telemetry.exporters.dcgm import EXPORTER as DCGM
 
 JOB_LABEL = (
     "Start dcgm-exporter with --hpc-job-mapping-dir DIR. Have the Prolog write the job's id to "
@@ -36,16 +36,16 @@ CGROUP_LABEL = (
     "version. If the label has another name, give it as telemetry.labels.job."
 )
 
-_EXPORTER_PORTS = (":9400", ":9445", ":9835", ":9394")
-_EXPORTER_WORDS = ("dcgm", "nvidia", "gpu", "hami")
 _NEW_NAME_ENDINGS = ("_CELSIUS", "_HERTZ", "_WATTS", "FB_USED_BYTES")
 
 
 def may_be_gpu_exporter(target: Mapping[str, str], *, by_name: bool) -> bool:
     """From the labels of `up`. A job's name is weak evidence: `gpu-nodes` may scrape anything."""
     job = target.get("job", "").lower()
-    words = _EXPORTER_WORDS if by_name else _EXPORTER_WORDS[:1]
-    return target.get("instance", "").endswith(_EXPORTER_PORTS) or any(w in job for w in words)
+    ports = tuple(f":{port}" for each in known_exporters() for port in each.ports)
+    every_word = ("gpu", *(word for each in known_exporters() for word in each.job_words))
+    words = every_word if by_name else DCGM.job_words
+    return target.get("instance", "").endswith(ports) or any(word in job for word in words)
 
 
 def is_job_cgroup_metric(name: str) -> bool:
@@ -59,7 +59,8 @@ def counter_lines(purposes: Mapping[Reading, str], present: Collection[str]) -> 
     renamed = any(name.endswith(_NEW_NAME_ENDINGS) for name in present)
     lines = []
     for reading, purpose in purposes.items():
-        names = [name for name in metrics_for(reading) if name.startswith("DCGM_")]
+        # The long-standing name comes first.
+        names = [n for n, m in DCGM.metrics.items() if m.reading is reading and n[:5] == "DCGM_"]
         if reading is Reading.NVLINK_CRC_ERRORS_TOTAL:  # Its other names are new or redundant.
             names = [name for name in names if "FLIT" in name]
         name = names[min(1, len(names) - 1) if renamed else 0]

@@ -40,6 +40,7 @@ class Identity(Struct, frozen=True, gc=False):
     own: bool = False  # Its values are one slice's, whatever the metric.
     card_wide: bool = False  # Its activity is the whole card's, or a filler for it.
     link: str = ""
+    tile: str | None = None
 
 
 def first(labels: Mapping[str, str], names: Iterable[str]) -> str | None:
@@ -80,7 +81,7 @@ class LabelReader:
             return Identity(device, rank, holder or Holder(process=f"slice {part}"), own=True)
         if labels.get("gpu_compute_partition_type", "spx").lower() not in ("spx", "none", "na"):
             return Identity(_amd_partition(device, labels), rank, holder, card_wide=True)
-        return Identity(device, rank, holder, link=link)
+        return Identity(device, rank, holder, link=link, tile=first(labels, names.tile))
 
     def _node(self, labels: Mapping[str, str]) -> tuple[str | None, int]:
         best: tuple[str | None, int] = None, 3 * _POOR_RANK
@@ -112,13 +113,13 @@ class LabelReader:
         label = next((name for name in exporter.labels.pod if labels.get(name)), None)
         if label and (label != "pod" or exporter.about_hosts or not self._is_exporter(labels)):
             namespaces, containers = POD_LABELS.get(label, POD_LABELS["pod"])
-            namespace = first(labels, namespaces)
+            namespace = first(labels, (*exporter.labels.namespace, *namespaces))
             if namespace not in self._settings.ignored_namespaces:
                 holder = replace(
                     holder,
                     pod=labels[label],
                     namespace=namespace,
-                    container=first(labels, containers),
+                    container=first(labels, (*exporter.labels.container, *containers)),
                     pod_uid=first(labels, ("pod_uid", "exported_pod_uid")),
                 )
         return holder if holder.job or holder.pod or pid is not None else None
@@ -161,7 +162,9 @@ def _gpu(
     names = exporter.labels
     uuid = first(labels, names.uuid)
     instance, instance_uuid = first(labels, names.instance), first(labels, names.instance_uuid)
-    if uuid and uuid.startswith("MIG-"):
+    if uuid and exporter.ids_repeat:
+        uuid = "/".join(filter(None, (cluster, short_name(node or ""), uuid)))
+    elif uuid and uuid.startswith("MIG-"):
         uuid, instance_uuid, instance = None, uuid, instance or uuid
     elif uuid and "gpu_id" not in labels and _BARE_UUID.fullmatch(uuid):
         uuid = f"GPU-{uuid.lower()}"
@@ -178,7 +181,7 @@ def _gpu(
         instance_uuid=instance_uuid if instance else None,
         minor=minor,
         model=first(labels, names.model),
-        bus_id=labels.get("pci_bus_id"),
+        bus_id=first(labels, names.bus_id),
         driver=first(labels, names.driver),
         cluster=cluster,
     )

@@ -6,15 +6,16 @@ from gputally.model.pseudonyms import Pseudonyms
 from gputally.sources.telemetry.exporters import Tables
 from gputally.sources.telemetry.labels import NODE_LABELS, LabelReader
 from gputally.sources.telemetry.settings import TelemetrySettings
+from gputally.sources.telemetry.table import Labels
 from gputally.sources.telemetry.wire import Batch
 
 # Any other label is dropped: pods' own labels can hold anything.
 _HARMLESS = {
-    *("__name__", "job", "cluster", "pci_bus_id", "vgpu", "nvlink", "nvswitch", "step", "task"),
+    *("__name__", "job", "cluster", "vgpu", "nvlink", "nvswitch", "step", "task"),
     *("pid", "gpu_partition_id", "gpu_compute_partition_type", "serial_number", "replica"),
     *("prometheus_replica", "err_code", "k8s_cluster", "cluster_name", *NODE_LABELS),
 }
-_FACTS = ("uuid", "index", "minor", "model", "instance", "profile", "instance_uuid", "driver")
+_OF_DEVICES = set(Labels.__struct_fields__) - {"job", "pod", "namespace", "container"}
 
 
 def anonymize(
@@ -24,7 +25,7 @@ def anonymize(
     cleaned = []
     for labels in batch.labels:
         exporter, metric = tables.by_name[labels["__name__"]]
-        known = {label for fact in _FACTS for label in getattr(exporter.labels, fact)}
+        known = {label for fact in _OF_DEVICES for label in getattr(exporter.labels, fact)}
         kept = _HARMLESS | known | {*metric.detail_labels, *tables.node_labels}
         new = {label: value for label, value in labels.items() if label in kept}
         new |= {
@@ -38,7 +39,10 @@ def anonymize(
                 is_id = re.fullmatch(r"[\d_+.]+", holder.job)
                 new["hpc_job"] = holder.job if is_id else pseudonyms.of("job", holder.job)
             if holder.pod:
-                new["exported_pod"] = pseudonyms.of("pod", holder.pod)
+                usual = "exported_pod" in exporter.labels.pod
+                new["exported_pod" if usual else exporter.labels.pod[-1]] = pseudonyms.of(
+                    "pod", holder.pod
+                )
                 new["exported_namespace"] = pseudonyms.of("namespace", holder.namespace or "")
                 new |= {
                     "exported_container": holder.container or "",

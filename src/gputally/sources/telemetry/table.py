@@ -60,6 +60,9 @@ class Labels(Struct, frozen=True, kw_only=True, rename="kebab"):
     index: tuple[str, ...] = ("gpu", "gpu_index", "index")
     minor: tuple[str, ...] = ("minor_number", "DCGM_FI_DEV_MINOR_NUMBER")
     model: tuple[str, ...] = ("modelName", "model_name")
+    bus_id: tuple[str, ...] = ("pci_bus_id",)
+    # A part of a card that is measured by itself. The card's reading is made from its tiles'.
+    tile: tuple[str, ...] = ()
     instance: tuple[str, ...] = ("GPU_I_ID", "gpu_instance_id")
     profile: tuple[str, ...] = ("GPU_I_PROFILE", "dra_mig_profile", "profile")
     instance_uuid: tuple[str, ...] = ("dra_mig_device_uuid", "mig_uuid")
@@ -70,6 +73,9 @@ class Labels(Struct, frozen=True, kw_only=True, rename="kebab"):
     )
     job: tuple[str, ...] = ("hpc_job", "jobid", "job_id", "slurm_job_id")
     pod: tuple[str, ...] = ("exported_pod", "podname", "podName", "pod_name", "pod")
+    # These come before the labels that usually go with the pod's.
+    namespace: tuple[str, ...] = ()
+    container: tuple[str, ...] = ()
 
 
 class Exporter(Struct, frozen=True, eq=False, kw_only=True):
@@ -79,6 +85,12 @@ class Exporter(Struct, frozen=True, eq=False, kw_only=True):
     # Its device-level series name the holder. If not, a pod label there is the exporter's own.
     names_holders: bool = True
     about_hosts: bool = False  # Its series are holders' CPUs and memory.
+    ids_repeat: bool = False  # What `labels.uuid` holds is unique only within a node.
+    omits_last_newline: bool = False  # Otherwise a scrape without one is torn.
+    prefix_setting: str | None = None  # The setting that holds a site's prefix for its names.
+    # How `doctor` knows its targets while they are down.
+    ports: tuple[int, ...] = ()
+    job_words: tuple[str, ...] = ()
 
 
 def prefixed(prefix: str, metrics: Mapping[str, Metric]) -> dict[str, Metric]:

@@ -10,6 +10,7 @@ from gputally.model.encoding import decode_text
 from gputally.model.errors import SourceError
 from gputally.model.scheduler import Reply
 from gputally.sources.telemetry.client import Client, without_secrets
+from gputally.sources.telemetry.exporters import known_exporters
 from gputally.sources.telemetry.saved import QUERY, TEXT
 from gputally.sources.telemetry.wire import Batch, is_web_page, parse_reply, parse_text
 
@@ -54,14 +55,21 @@ def scrape(client: Client, urls: Sequence[httpx.URL], now: float) -> list[Text]:
             return Text("scrape", origin, error=str(error)[0].upper() + str(error)[1:])
         text = decode_text(answer.body)
         details = {"instance": url.netloc.decode()}
-        # The format ends in a line feed. Without one, a last value of 9 may have been 95.
-        if text.strip() and not text.endswith(("\n", "# EOF")) and not is_web_page(text):
+        if not _is_whole(text):
             text, details["torn"] = text.rpartition("\n")[0], "yes"
         reply = Reply(source="telemetry", kind=TEXT, text=text, taken_at=now, details=details)
         return Text("scrape", origin, reply, clock_ahead_seconds=answer.clock_ahead_seconds)
 
     with ThreadPoolExecutor(_SCRAPES_AT_ONCE) as pool:
         return list(pool.map(one, urls))
+
+
+def _is_whole(text: str) -> bool:
+    """The format ends in a line feed. Without one, a last value of 9 may have been 95."""
+    if not text.strip() or text.endswith(("\n", "# EOF")) or is_web_page(text):
+        return True
+    lax = (each for each in known_exporters() if each.omits_last_newline)
+    return any(f"\n{name}{{" in text for each in lax for name in each.metrics)
 
 
 def from_saved(replies: Sequence[Reply]) -> list[Text]:

@@ -14,6 +14,7 @@ from gputally.sources.telemetry.exporters import Tables
 from gputally.sources.telemetry.labels import Directory, Identity, LabelReader
 from gputally.sources.telemetry.settings import TelemetrySettings
 from gputally.sources.telemetry.table import UNITS, Exporter, Metric
+from gputally.sources.telemetry.tiles import Part, whole_cards
 from gputally.sources.telemetry.wire import Batch
 
 # DCGM's blank, not found, not supported and no permission, for 32-bit integers and doubles. Real
@@ -73,6 +74,10 @@ class Translator:
                 route = each.route = _route(each, given)
             if route.channel and each.metric.names_job:
                 out.job_gauges[each.place] = route.channel
+            elif route.channel and each.exporter.labels.tile:
+                out.parts.append(
+                    Part(each.place, route.channel, each.identity.tile, each.metric.unit)
+                )
             elif route.channel:
                 out.add(each.place, route.channel, self._unit(each))
             if route.held and each.count > holdings.setdefault(route.holding, each).count:
@@ -187,6 +192,7 @@ class Translator:
 class _Output:
     def __init__(self, series_count: int) -> None:
         self.job_gauges: dict[int, Channel] = {}
+        self.parts: list[Part] = []
         self._channels: list[Channel] = []
         self._places: list[int | None] = [None] * series_count
         self._factors = [1.0] * series_count
@@ -211,6 +217,10 @@ class _Output:
             parts.append(frame.select(self._renumbered(), _time, value=1.0).drop_nulls("series"))
         if self.job_gauges:
             parts.append(self._jobs(frame))
+        if self.parts:
+            channels, rows = whole_cards(self.parts, frame)
+            parts.append(rows.with_columns(_series + len(self._channels)))
+            self._channels += channels
         return Samples(window=window, channels=self._channels, frame=pl.concat(parts, rechunk=True))
 
     def _renumbered(self) -> pl.Expr:

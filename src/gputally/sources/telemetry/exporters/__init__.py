@@ -1,34 +1,33 @@
-"""One table of names and units for each exporter, and the site's own beside them."""
+"""Each module here is one exporter's table, `EXPORTER`, and is found by being here."""
 
+import pkgutil
 from collections.abc import Collection
+from functools import cache
+from importlib import import_module
 
 from msgspec.structs import replace
 
 from gputally.model.errors import UsageError
 from gputally.model.readings import Reading
-from gputally.sources.telemetry.exporters import others
-from gputally.sources.telemetry.exporters.dcgm import DCGM
 from gputally.sources.telemetry.settings import TelemetrySettings, check_unit
-from gputally.sources.telemetry.table import Exporter, Labels, Metric
+from gputally.sources.telemetry.table import Exporter, Labels, Metric, prefixed
+
+
+@cache
+def known_exporters() -> list[Exporter]:
+    modules = pkgutil.iter_modules(__path__, f"{__name__}.")
+    return [import_module(module.name).EXPORTER for module in modules]
 
 
 class Tables:
     def __init__(self, settings: TelemetrySettings) -> None:
         self.node_labels = tuple(filter(None, [settings.labels.get("node")]))
         self.by_name: dict[str, tuple[Exporter, Metric]] = {}
-        for table in (
-            DCGM,
-            others.CCE,
-            others.HAMI,
-            others.JOBSTATS,
-            others.JOBSTATS_CGROUP,
-            others.CADVISOR,
-            others.NVIDIA_SMI,
-            others.amd(settings.amd_prefix),
-            Exporter(name="this site's exporter", metrics=settings.mapped_metrics()),
-        ):
+        own = Exporter(name="this site's exporter", metrics=settings.mapped_metrics())
+        for table in (*known_exporters(), own):
             exporter = replace(table, labels=_with_site_labels(table.labels, settings.labels))
-            for name, metric in table.metrics.items():
+            prefix = getattr(settings, table.prefix_setting) if table.prefix_setting else ""
+            for name, metric in {**table.metrics, **prefixed(prefix, table.metrics)}.items():
                 if unit := settings.units.get(name):
                     metric = replace(metric, unit=unit, mistaken_unit=None)
                 self.by_name[name] = exporter, metric
@@ -55,11 +54,6 @@ class Tables:
 
 def readings_of(metric: Metric) -> list[Reading]:
     return [metric.reading] if metric.reading else list((metric.variants or {}).values())
-
-
-def metrics_for(reading: Reading) -> list[str]:
-    """dcgm-exporter's names for a reading, the long-standing one first."""
-    return [name for name, metric in DCGM.metrics.items() if metric.reading is reading]
 
 
 def _with_site_labels(usual: Labels, site: dict[str, str]) -> Labels:

@@ -156,10 +156,12 @@ _VERSION_1 = {
     **{f"fi_prof_{name.lower()}": each for name, each in _PROFILING.items() if "RATIO" not in name},
 }
 
-DCGM = Exporter(
+EXPORTER = Exporter(
     name="dcgm-exporter",
     metrics=prefixed("DCGM_FI_DEV_", _DEVICE)
     | prefixed("DCGM_FI_PROF_", _PROFILING)
     | prefixed("DCGM_EXP_", _EXPORTERS_OWN)
     | prefixed("dcgm_", _VERSION_1),
+    ports=(9400,),
+    job_words=("dcgm",),
 )
