@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from gputally.model.calendar import Calendar, Period
 from gputally.model.errors import GputallyError
-from gputally.model.ledger import Account, added
+from gputally.model.ledger import Account, Line, Loss, added
 from gputally.model.prices import PriceList
 from gputally.model.report import Report
 from gputally.model.window import Window
@@ -72,9 +72,10 @@ def _default_store_will_do(site: Site) -> bool:
 
 
 def _rename_pools(account: Account, renamings: dict[str, str]) -> None:
-    for line in account.books.lines if renamings else ():
-        if line.key.pool in renamings:
-            line.key = replace(line.key, pool=renamings[line.key.pool])
+    entries: list[Line | Loss] = [*account.books.lines, *account.books.losses] if renamings else []
+    for each in entries:
+        if each.key.pool in renamings:
+            each.key = replace(each.key, pool=renamings[each.key.pool])
 
 
 def _notes(account: Account, by: str) -> list[str]:
@@ -82,14 +83,10 @@ def _notes(account: Account, by: str) -> list[str]:
     capacity = total.unavailable + total.free + total.stranded + total.held
     told = total.told_used + total.told_unused
     notes = []
-    if total.assumed:
+    if total.assumed and {line.key.cluster for line in account.books.lines} - account.without_nodes:
         notes.append(
             f"{_percent(total.assumed, capacity)} of the capacity is assumed from today's, or from "
             "when it was collected: the same cards, in the same state but for recorded outages."
-        )
-    for cluster in sorted(account.without_nodes, key=str):
-        notes.append(
-            f"The nodes of {cluster or 'the cluster'} are not known, so neither is its capacity."
         )
     if told:
         notes.append(

@@ -1,12 +1,18 @@
 """Demand against capacity for each model: in all, by the hour of the week, and over time."""
 
 from calendar import day_abbr
+from collections import defaultdict
+from collections.abc import Callable
 from functools import cache
+from itertools import pairwise
+from typing import TypeVar
 
 from gputally.analysis.ledger import planning
 from gputally.model.calendar import Period
 from gputally.model.ledger import Account, Demand
 from gputally.model.report import Column, Kind, Row, Table
+
+K = TypeVar("K", int, float)
 
 _NAMES = [Column("cluster"), Column("model")]
 _LEVELS = [
@@ -17,36 +23,41 @@ _LEVELS = [
 
 def demand_tables(account: Account, every: Period) -> list[Table]:
     calendar, window = account.calendar, account.window
-    hour_of = planning.hours_of_week(account.books.demand, calendar)
+    lengths = _lengths(account)
+    hour_of = planning.hours_of_week({at for each in lengths.values() for at in each}, calendar)
     period_of = cache(lambda start: calendar.around(start, every).start)
+    per_hour = {cluster: _summed(each, hour_of.__getitem__) for cluster, each in lengths.items()}
+    per_period = {cluster: _summed(each, period_of) for cluster, each in lengths.items()}
     models, weekly, trend = [], [], []
     by_model = planning.grouped(account.books.demand, lambda each: (each.cluster, each.model))
-    # An hour in which a model had neither capacity nor demand has no row, yet is part of the time.
-    seconds: dict[str | None, dict[float, float]] = {cluster: {} for cluster, _ in by_model}
-    for each in account.books.demand:
-        seconds[each.cluster][each.start] = each.end - each.start
     for (cluster, model), hours in sorted(by_model.items(), key=lambda pair: str(pair[0])):
         names: Row = {"cluster": cluster, "model": model}
         known = cluster not in account.without_nodes
-        whole = sum(seconds[cluster].values())
-        by_hour = sorted(planning.grouped(hours, lambda each: hour_of[each.start]).items())
-        by_period = sorted(planning.grouped(hours, lambda each: period_of(each.start)).items())
-        weekly += [
-            names | {"weekday": day_abbr[hour // 24], "hour": hour % 24} | _levels(own, known)
-            for hour, own in by_hour
+        whole = sum(lengths[cluster].values())
+        by_hour = planning.grouped(hours, lambda each: hour_of[each.start])
+        by_period = planning.grouped(hours, lambda each: period_of(each.start))
+        own_week: list[Row] = [
+            names
+            | {"weekday": day_abbr[hour // 24], "hour": hour % 24}
+            | _levels(by_hour.get(hour, []), known, seconds)
+            for hour, seconds in per_hour[cluster].items()
         ]
+        weekly += own_week
         trend += [
-            names | {"since": max(at, window.start)} | _levels(own, known) for at, own in by_period
+            names
+            | {"since": max(at, window.start)}
+            | _levels(by_period.get(at, []), known, seconds)
+            for at, seconds in per_period[cluster].items()
         ]
-        busiest = max(by_hour, key=lambda pair: round(planning.level(pair[1]).demand, 6))[0]
-        change = planning.weekly_change(hours, min(seconds[cluster]), window.end)
+        top = max(own_week, key=lambda row: row["demand_cards"])
+        change = planning.weekly_change(hours, min(lengths[cluster]), window.end)
         models.append(
             names
             | _levels(hours, known, whole)
             | {
                 "peak_cards": round(planning.needed(hours, whole, share=1), 6),
                 "cards_for_95_pct": planning.whole_cards(planning.needed(hours, whole)),
-                "busiest": f"{day_abbr[busiest // 24]} {busiest % 24:02}:00",
+                "busiest": f"{top['weekday']} {top['hour']:02}:00" if top["demand_cards"] else None,
                 "trend_cards_per_week": change and round(change, 6),
             }
         )
@@ -81,7 +92,26 @@ def demand_tables(account: Account, every: Period) -> list[Table]:
     ]
 
 
-def _levels(hours: list[Demand], capacity_known: bool, seconds: float | None = None) -> Row:
+def _lengths(account: Account) -> dict[str | None, dict[float, float]]:
+    """Each cluster's hours. One in which a model has no row is still part of its means."""
+    lengths: dict[str | None, dict[float, float]] = defaultdict(dict)
+    for each in account.books.demand:
+        lengths[each.cluster][each.start] = each.end - each.start
+    # Without capacity, an hour in which nothing ran has no row at all.
+    for cluster in account.without_nodes & lengths.keys():
+        edges = sorted({*account.calendar.edges(account.window, "hour"), *lengths[cluster]})
+        lengths[cluster] = {start: end - start for start, end in pairwise(edges)}
+    return lengths
+
+
+def _summed(lengths: dict[float, float], key: Callable[[float], K]) -> dict[K, float]:
+    sums: defaultdict[K, float] = defaultdict(float)
+    for start, seconds in lengths.items():
+        sums[key(start)] += seconds
+    return dict(sorted(sums.items()))
+
+
+def _levels(hours: list[Demand], capacity_known: bool, seconds: float) -> Row:
     mean = planning.level(hours, seconds)
     return {
         "capacity_cards": round(mean.capacity, 6) if capacity_known else None,

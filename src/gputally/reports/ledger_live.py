@@ -19,6 +19,7 @@ from gputally.model.scheduler import Scheduler
 from gputally.model.telemetry import Chunk, Query, Telemetry
 from gputally.model.window import Window
 from gputally.reports.connect.telemetry import connect
+from gputally.reports.ledger_doubts import note_unknown_nodes, why_unseen
 from gputally.reports.site import Site
 
 Found = tuple[Sighting, list[Run]]
@@ -35,6 +36,7 @@ def live_account(site: Site, edges_of: Callable[[Window, Calendar], list[float]]
         window = Window(window.start, site.now)
     calendar = Calendar()
     edges = edges_of(window, calendar)
+    unseen = {each: why_unseen(each, runs, window.end, site.remarks) for each, runs in found}
     facts = [
         Facts(
             cluster=sighting.name,
@@ -43,26 +45,36 @@ def live_account(site: Site, edges_of: Callable[[Window, Calendar], list[float]]
             spells=sighting.spells(window, site.remarks),
             nodes=sighting.snapshot.nodes if sighting.snapshot else [],
             stored_usage=sighting.scheduler.stored_usage,
+            everybodys=not unseen[sighting],
         )
         for sighting, runs in found
     ]
     drawings = [Drawing(each, edges, site.remarks) for each in facts]
     books = Books()
+    has_readings = False
     if telemetry := site.source(connect):
-        _read(telemetry, window, site.now, found, drawings)
+        has_readings = _read(telemetry, window, site.now, found, drawings)
         limits = site.config.section("health", Limits)
         books.losses = [
             loss for each in facts for loss in losses_in(window, each, telemetry, limits)
         ]
     for drawing in drawings:
         books.extend(drawing.finish(calendar.edges(window, "hour")))
+    without_nodes = {each.cluster for each in facts if not each.nodes and not each.spells}
+    note_unknown_nodes(without_nodes, site.remarks)
+    for sighting, why in unseen.items():
+        if why:
+            site.remarks.note(
+                f"Only the runs that were seen on {sighting.name or 'the cluster'} are counted, so "
+                f"its free hours are not known. {why}"
+            )
     return Account(
         books=books,
         window=window,
         edges=edges,
         calendar=calendar,
-        without_nodes={each.cluster for each in facts if not each.nodes and not each.spells},
-        has_readings=telemetry is not None,
+        without_nodes=without_nodes | {each.name for each, why in unseen.items() if why},
+        has_readings=has_readings,
     )
 
 
@@ -100,7 +112,8 @@ def _read(
     now: float,
     found: Sequence[Found],
     drawings: Sequence[Drawing],
-) -> None:
+) -> bool:
+    """Whether there was any reading."""
     territory = Territory(
         [
             (sighting.name, sighting.snapshot, {node for run in runs for node in run.nodes})
@@ -108,10 +121,13 @@ def _read(
         ]
     )
     around = Window(widened(window).start, min(widened(window).end, now + 1))
+    any_read = False
     for chunk in telemetry.history(Query(readings=READINGS), [around]):
+        any_read |= not chunk.spans.is_empty()
         places = territory.places(chunk.devices)
         for number, drawing in enumerate(drawings):
             drawing.add(_only(chunk, {each for each, at in places.items() if at in (number, None)}))
+    return any_read
 
 
 def _only(chunk: Chunk, devices: set[Device]) -> Chunk:

@@ -7,6 +7,7 @@ from gputally.model.calendar import Calendar
 from gputally.model.errors import SourceError
 from gputally.model.ledger import Account, Books
 from gputally.model.window import Window, iso_utc
+from gputally.reports.ledger_doubts import note_unknown_nodes
 from gputally.reports.site import Site
 from gputally.store.lines import Lines
 from gputally.store.runs import Runs
@@ -35,12 +36,14 @@ def stored_account(
         for cluster in clusters:
             _note_uncollected(site, cluster, window)
             books.extend(_Reader(site, store, cluster, by_workload).books(edges))
+        without_nodes = {each.name for each in clusters if not Runs(store, each).has_snapshot()}
+        note_unknown_nodes(without_nodes, site.remarks)
         return Account(
             books=books,
             window=window,
             edges=edges,
             calendar=store.calendar,
-            without_nodes={each.name for each in clusters if not Runs(store, each).has_snapshot()},
+            without_nodes=without_nodes,
             has_readings=any(each.state.has_buckets for each in clusters),
         )
 

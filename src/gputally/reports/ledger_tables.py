@@ -62,6 +62,10 @@ def _labeller(by: str) -> Callable[[Line | Loss], Label]:
     return lambda line: (getattr(line.key, by),)
 
 
+def _rough(hours: float) -> str:
+    return f"{hours:.1g}" if 0.001 < hours < 1 else f"{hours:,.0f}"
+
+
 def _worst_first(row: Row) -> tuple[object, ...]:
     sizes = (
         row[name] or 0 for name in ("blocking_hours", "jobs_waiting", "unused_hours", "held_hours")
@@ -125,12 +129,11 @@ class LedgerTables:
         held, capacity = total["held_hours"], total["capacity_hours"]
         if not (held or capacity):
             return None
-        text = f"{held:,.0f} GPU-hours were held"
+        text = f"{_rough(held)} GPU-hours were held"
         text += f", {held / capacity:.0%} of {capacity:,.0f}." if capacity else "."
         if total["used_hours"] or total["unused_hours"]:
-            text += (
-                f" {total['used_hours']:,.0f} were used and {total['unused_hours']:,.0f} were not"
-            )
+            used, unused = _rough(total["used_hours"]), _rough(total["unused_hours"])
+            text += f" {used} were used and {unused} were not"
             blocking = round(total["blocking_hours"])
             text += f", {blocking:,} of those while others waited." if blocking else "."
         unmeasured = round(total["unmeasured_hours"])

@@ -3,8 +3,12 @@
 import pytest
 from msgspec.structs import replace
 
+from gputally.config.load import load_config
+from gputally.model.errors import SourceError
 from gputally.model.fleet import Stock
 from gputally.model.runs import Grant, Phase, Sharing
+from gputally.reports.ledger import ledger_report
+from gputally.reports.site import Site
 from tests.collect.world import DAY, HOUR, T0, World, job, node, readings
 from tests.labs.prometheus import card, series
 from tests.slurm_text import NOW, js1
@@ -254,3 +258,72 @@ def test_a_wrong_price_is_refused(ask, text, words):
     done = ask("ledger", config=text)
     assert done.status == 2
     assert words in done.stderr
+
+
+class Private(World):
+    """Slurm with PrivateData=jobs, as a plain user sees it."""
+
+    def history(self, query):
+        if query.everybodys:
+            raise SourceError("Slurm has PrivateData=jobs.")
+        return super().history(query)
+
+
+def test_where_jobs_are_private_nobody_is_a_sole_tenant_and_no_hour_is_free():
+    """The busy card may be a hidden neighbour's, and so may the other two."""
+    run = job(1, 0, 10, grants=(Grant(node="n1", model="a100", gpus=1, cards=1),))
+    cards = [steady("DCGM_FI_DEV_GPU_UTIL", card("n1", n), 80 * (n == 3)) for n in range(4)]
+    assert World([run], cards).live().hours("free", *USE) == pytest.approx([182, 10, 8, 2, 0])
+    ledger = Private([run], cards).live()
+    assert ledger.hours("free", *USE) == [None, 10, 0, 0, 10]
+    assert "its free hours are not known. Slurm has PrivateData=jobs." in ledger.notes
+
+
+def test_an_operator_sees_several_owners_and_so_all_of_them():
+    world = Private([job(1, 0, 10), job(2, 0, 2, "n2", owner="bob")])
+    assert world.live().hours("free", "held") == [180, 12]
+
+
+def test_a_cluster_whose_history_failed_is_not_all_free():
+    site, world = Site(load_config("/dev/null", {"store": "none"})), World(now=NOW)
+    site.schedulers = [world]
+    site.remarks.problem("slurm", "Cluster alpha: sacct cannot reach its database.")
+    assert ledger_report(site).tables[0].total["free_hours"] is None
+
+
+def test_pods_that_cannot_be_listed_leave_no_hour_free():
+    world = World(nodes=[replace(node("n1"), stocks=(Stock(model="t4", total=4, allocated=None),))])
+    assert world.live().hours("free") == [96]
+    world.system = "kubernetes"
+    assert world.live().hours("free") == [None]
+
+
+def test_without_a_reading_no_hours_are_known_not_to_be_lost():
+    run = job(1, 10, 20, state="FAILED")
+    assert World([run], readings(job(2, 0, 1), 90)).live(5).hours("lost") == [None]
+
+
+def test_lost_hours_follow_a_renamed_partition(config):
+    run = job(1, 0, 10, state="FAILED")
+    xid = series("DCGM_FI_DEV_XID_ERRORS", card("n1", 0), T0, [0] * 590 + [79] * 10, step=60)
+    world, renamed = World([run], [*readings(run, 90), xid]), "partition-renamings: {gpu: main}"
+    assert world.live(by="pool", config=config(renamed)).hours("lost", key="main") == [10]
+
+
+def test_demand_from_accounting_alone_counts_the_hours_in_which_nothing_ran(ask):
+    """Four cards for one hour of a fortnight, on the first of its two Fridays."""
+    text = (
+        "JobID|User|State|Start|End|NodeList|AllocTRES\n"
+        f"1|ann|COMPLETED|{T0 + 9 * HOUR}|{T0 + 10 * HOUR}|n1|gres/gpu=4\n"
+    )
+    done = ask("ledger", "--since", str(T0), "--until", str(T0 + 14 * DAY), saved=[text])
+    [row] = done.rows("demand")
+    assert row["held_cards"] == pytest.approx(4 / 336, abs=1e-6)
+    assert (row["peak_cards"], row["cards_for_95_pct"], row["busiest"]) == (4, 0, "Fri 09:00")
+    assert max(each["held_cards"] for each in done.rows("demand_by_hour")) == 2
+    days = [each["held_cards"] for each in done.rows("demand_trend")]
+    assert days == pytest.approx([4 / 24] + [0] * 13, abs=1e-6)
+
+
+def test_a_model_that_nobody_wanted_has_no_busiest_hour():
+    assert [row["busiest"] for row in World().live().rows["demand"]] == [None]

@@ -41,10 +41,11 @@ class Facts(Struct, kw_only=True):
     spells: Sequence[Spell]
     nodes: Sequence[Node]
     stored_usage: Callable[[Sequence[Run]], Sequence[Usage]]
+    everybodys: bool = True  # Otherwise runs may be hidden, and nobody is known to be alone.
 
     @property
     def surroundings(self) -> Surroundings:
-        return Surroundings(lambda: self.nodes, lambda: self.runs)
+        return Surroundings(lambda: self.nodes, lambda: self.runs if self.everybodys else None)
 
     def stays(self) -> list[Stay]:
         return [stay for run in self.runs if (stay := stay_of(run, self.now))]

@@ -31,8 +31,7 @@ class Level(Struct, gc=False):
         return self.held + self.waiting
 
 
-def level(hours: Sequence[Demand], seconds: float | None = None) -> Level:
-    seconds = seconds or sum(each.end - each.start for each in hours)
+def level(hours: Sequence[Demand], seconds: float) -> Level:
     return Level(
         sum(each.capacity for each in hours) / seconds,
         sum(each.held for each in hours) / seconds,
@@ -73,7 +72,7 @@ def weekly_change(hours: Sequence[Demand], start: float, end: float) -> float | 
     return statistics.linear_regression(range(weeks), means).slope
 
 
-def hours_of_week(hours: Iterable[Demand], calendar: Calendar) -> dict[float, int]:
+def hours_of_week(starts: Iterable[float], calendar: Calendar) -> dict[float, int]:
     """For each start, its hour counted from Monday's midnight."""
-    times = {start: calendar.local(start) for start in {each.start for each in hours}}
+    times = {start: calendar.local(start) for start in starts}
     return {start: 24 * time.weekday() + time.hour for start, time in times.items()}
