@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.slurm_text import node
+from tests.slurm_text import node, row, sacct
 
 
 @pytest.mark.parametrize(
@@ -47,3 +47,30 @@ def test_watch_reads_again_until_interrupted(tmp_path):
         assert any(b'"free":1' in watcher.stdout.readline() for _ in range(5))
         watcher.send_signal(signal.SIGINT)
         assert (watcher.wait(), watcher.stderr.read().strip()) == (130, b"")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"),
+    [
+        ("help", 0, "Commands:"),
+        ("help ledger", 0, "Where every GPU-hour went"),
+        ("--since 1d ledger", 2, "Options follow the command"),
+        ("free --json", 2, "Write -o json."),
+        ("config check absent.yaml", 2, "absent.yaml"),
+    ],
+)
+def test_a_newcomers_guess_works_or_is_put_right(ask, arguments, status, words):
+    outcome = ask(*arguments.split(), output=None)
+    assert (outcome.status, words in outcome.stdout + outcome.stderr) == (status, True)
+
+
+def test_the_ledger_is_grouped_in_a_schedulers_words_too(ask):
+    saved = [sacct(row(1))]
+    keys = [ask("ledger", "--by", by, saved=saved).rows("ledger") for by in ("User", "partition")]
+    assert [rows[0]["key"] for rows in keys] == ["ann", "gpu"]
+
+
+@pytest.mark.parametrize(("utils", "told"), [((80, 0), True), ((0, 0), False), ((80, None), False)])
+def test_job_names_a_gpu_that_idled_beside_a_busy_one(ask, utils, told):
+    notes = ask("job", "1", saved=[sacct(row(1, utils=utils))]).json["notes"]
+    assert any("1 of this job's 2 GPUs did nothing" in each for each in notes) is told

@@ -54,7 +54,8 @@ def common_options(body: Body) -> Body:
     @functools.wraps(body)
     def command(**arguments: Any) -> Any:
         options = {key: arguments.pop(key) for key in COMMON_KEYS}
-        return body(functools.partial(read_config, options.pop("config"), options), **arguments)
+        load = functools.partial(read_config, path=options.pop("config"), options=options)
+        return body(load, **arguments)
 
     for flag, details in reversed(_COMMON.items()):
         click.option(*_SHORT.get(flag, []), flag, **details)(command)

@@ -33,6 +33,11 @@ class _Commands(click.Group):
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
         names = self.list_commands(ctx)
+        if args[0] == "help":
+            args = [*args[1:], "--help"]
+        if args[0] == "--help":
+            click.echo(ctx.get_help())
+            ctx.exit()
         if args[0] not in names and not args[0].startswith("-") and not ctx.resilient_parsing:
             from gputally.config.decode import nearest
 
@@ -77,6 +82,9 @@ def run(arguments: list[str]) -> int:
     except GputallyError as error:
         say(str(error), failure=True)
         return error.exit_status
+    except click.NoSuchOption as error:
+        _with_advice(error).show()
+        return error.exit_code
     except click.ClickException as error:
         error.show()
         return error.exit_code
@@ -86,3 +94,15 @@ def run(arguments: list[str]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return CLOSED_PIPE
     return status if isinstance(status, int) else 0
+
+
+def _with_advice(error: click.NoSuchOption) -> click.UsageError:
+    """Two slips for which click's guess from the spelling is no help."""
+    name = error.option_name
+    if error.ctx and error.ctx.parent is None:
+        advice = f"Options follow the command: gputally COMMAND {name} ..."
+    elif name in ("--json", "--csv", "--html"):
+        advice = f"Write -o {name[2:]}."
+    else:
+        return error
+    return click.UsageError(f"{error.message} {advice}", error.ctx)

@@ -45,9 +45,22 @@ def explain(site: Site, run: Run, usage: Usage, figures: Figures, *, several: bo
             if several
             else f"Job {run.id} holds part of a card: {counted(shares, 'share')}."
         )
+    if not several and (unused := _never_used(usage)):
+        site.remarks.note(
+            f"{unused} of this job's {figures.devices} GPUs did nothing while others worked. Check "
+            "that the program is told of every GPU, or ask for fewer."
+        )
     for gpu in usage.gpus:
         for note in _caveats(gpu):
             site.remarks.note(note)
+
+
+def _never_used(usage: Usage) -> int:
+    """Only beside a GPU that worked, and only where the cards are surely the job's own."""
+    sure = [gpu for gpu in usage.gpus if not (gpu.assumed or gpu.whole_card)]
+    if not any(gpu.util_pct for gpu in sure):
+        return 0
+    return sum(gpu.util_pct == 0 and gpu.coverage >= _PATCHY_COVERAGE for gpu in sure)
 
 
 def _caveats(gpu: GpuUse) -> Iterator[str]:

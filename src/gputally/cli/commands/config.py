@@ -53,20 +53,21 @@ def _write_new(file: Path, text: str) -> None:
 
 
 @command.command("check")
+@click.argument("file", required=False)
 @common_options
-def check(load: Callable[[], Config]) -> int:
-    """Check the config file, the GPUTALLY_* variables and the mail templates.
+def check(load: Callable[..., Config], file: str | None) -> int:
+    """Check FILE or the usual config, the GPUTALLY_* variables and the mail templates.
 
     It contacts nothing; `gputally doctor` does that.
 
     \b
-    gputally config check --config site.yaml
+    gputally config check site.yaml
     """
     from gputally.actions.mail_checks import mail_checks
     from gputally.reports.config_check import check_config, config_report, failure
 
     try:
-        config = load()
+        config = load(path=file) if file else load()
         Site(config, live=True).window  # noqa: B018 - it reads `since` and `until`
     except UsageError as error:
         checks, settings = [failure("settings", error)], _output_options()

@@ -6,9 +6,23 @@ from gputally.model.report import Report
 from gputally.reports.ledger import GROUPINGS, ledger_report
 from gputally.reports.site import Site
 
+_SCHEDULERS_WORDS = {
+    "partition": "pool",
+    "account": "group",
+    "namespace": "group",
+    "user": "owner",
+    "job": "workload",
+}
+
+
+class _Grouping(click.Choice[str]):
+    def normalize_choice(self, choice: object, ctx: click.Context | None) -> str:
+        word = str(choice).lower()
+        return _SCHEDULERS_WORDS.get(word, word)
+
 
 @click.command("ledger")
-@click.option("--by", type=click.Choice(GROUPINGS), default="cluster", help="A row for each.")
+@click.option("--by", type=_Grouping(GROUPINGS), default="cluster", help="A row for each.")
 @click.option(
     "--every", type=click.Choice(["day", "week", "month"]), help="Also give it as a series."
 )
