@@ -14,16 +14,13 @@ from gputally.model.report import Column, Kind, Report, Row, Table
 from gputally.model.scheduler import RunQuery
 from gputally.reports.connect.telemetry import cleaned, open_feed
 from gputally.reports.site import NO_SCHEDULER, Site
+from gputally.reports.store import COLLECTED_COLUMNS
 from gputally.store.store import Store
 
 _PROMETHEUS_INTERVAL_SECONDS = 300
 _SCRAPE_INTERVAL_SECONDS = 60
 _COLUMNS = [
-    Column("cluster"),
-    Column("scheduler"),
-    Column("status", Kind.STATUS),
-    Column("first_at", Kind.TIME, "From"),
-    Column("reached_at", Kind.TIME, "To"),
+    *COLLECTED_COLUMNS,
     Column("added_seconds", Kind.SECONDS),
     Column("buckets", Kind.COUNT),
     Column("detail", Kind.PROSE, optional=True),

@@ -12,12 +12,15 @@ from gputally.store.store import Cluster, Store
 from gputally.store.upkeep import copy, counts
 
 _STALE_SECONDS = 1800
-_CLUSTER_COLUMNS = [
+COLLECTED_COLUMNS = [
     Column("cluster"),
     Column("scheduler"),
     Column("status", Kind.STATUS),
     Column("first_at", Kind.TIME, "From"),
     Column("reached_at", Kind.TIME, "To"),
+]
+_CLUSTER_COLUMNS = [
+    *COLLECTED_COLUMNS,
     Column("age_seconds", Kind.SECONDS),
     Column("collector", optional=True),
     Column("pass_seconds", Kind.SECONDS, "Last pass", shown=False),
