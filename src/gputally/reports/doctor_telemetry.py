@@ -89,7 +89,12 @@ class TelemetryDoctor:
         for kind in dict.fromkeys(each.kind for each in self._endpoints):
             name, remedy = _LINKS.get(kind, (kind, "Mend it, or leave it out."))
             alike = [each for each in self._endpoints if each.kind == kind]
-            yield from (Check(name, Status.FAILED, e.error, remedy) for e in alike if e.error)
+            for error in filter(None, (each.error for each in alike)):
+                # A server's error ends in its own remedy.
+                cause, _, own = error.rpartition(". ") if kind == "prometheus" else ("", "", "")
+                yield Check(
+                    name, Status.FAILED, *((f"{cause}.", own) if cause else (error, remedy))
+                )
             if well := [each.origin for each in alike if not each.error]:
                 yield Check(name, Status.OK, f"Answering: {some_of(well)}.")
 

@@ -108,7 +108,7 @@ def test_deleted_pods_count_for_their_workloads(request, ask, kind):
     assert (rows["web"]["gpus"], rows["db"]["gpus"], rows["db"]["runs"]) == (2, 2, 2)
     assert (rows["night"]["util_pct"], rows["night"]["state"]) == (40, "Succeeded")
     assert (rows["db"]["state"], rows["db"]["scheduler"]) == ("Deleted", None)
-    assert any("allow-lists hide their labels" in note for note in outcome.json["notes"])
+    assert any("allow-lists hide deleted pods' labels" in note for note in outcome.json["notes"])
     [run] = ask(server, "job", "ml/night-1-x").rows("job")
     assert (run["gpus"], run["util_pct"]) == (1, 40)
 

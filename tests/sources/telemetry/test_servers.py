@@ -2,9 +2,11 @@
 
 import base64
 import json
+import re
 import ssl
 import time
 from contextlib import contextmanager
+from urllib.parse import unquote_plus
 
 import httpx
 import pytest
@@ -19,9 +21,11 @@ from gputally.model.remarks import Remarks
 from gputally.model.telemetry import Query
 from gputally.model.window import Window
 from gputally.reports.connect.telemetry import CleanedFeed
+from gputally.sources.kubernetes.history.series import Series
+from gputally.sources.promql import any_of, batches
 from gputally.sources.telemetry import client, history
 from gputally.sources.telemetry.feed import ExporterFeed
-from gputally.sources.telemetry.settings import TelemetrySettings
+from gputally.sources.telemetry.settings import MappedMetric, TelemetrySettings
 from tests.analysis.simulated import HOUR, A, B, dev, job, reply
 from tests.labs.prometheus import Exporter, Prometheus, VictoriaMetrics, card, exposition, series
 from tests.labs.support import free_port
@@ -32,6 +36,18 @@ START = NOW - 4 * HOUR
 RUN = job("1", START, 4 * HOUR)
 HELD = A | {"hpc_job": "1", "cluster": "alpha", "instance": "10.0.0.1:9400", "team": "ann's"}
 POD = {"exported_pod": "secret-model", "exported_namespace": "anns-lab", "pod": "dcgm-exporter-x"}
+ODD = [
+    'a"} or {b="',
+    "a\\",
+    ".*",
+    "a|b",
+    "two\nlines",
+    "Zürich 東京 🚀",
+    "(?i)[",
+    "$1`'",
+    "\ufffd",
+    "a\tb",
+]
 SAMPLES = [
     dev("GPU_UTIL", HELD, [100] * 120 + [20] * 360, START),
     dev("GPU_UTIL", HELD | {"replica": "b"}, [100] * 120 + [20] * 360, START + 7),
@@ -40,6 +56,7 @@ SAMPLES = [
         "GPU_UTIL", card("n2", 0, cluster="beta", instance="10.0.0.2:9400", **POD), [5] * 480, START
     ),
     series("kube_pod_info", {"pod": "p"}, START, range(480)),
+    *(series("odd", {"name": name}, NOW - 60, [1]) for name in ("plain", *ODD)),
 ]
 
 
@@ -121,6 +138,42 @@ def test_any_metric_can_be_selected_without_repeats(server):
     assert feed.evaluate("max_over_time(kube_pod_info[1h])")[0].samples[0][1] == 479
 
 
+def test_any_text_selects_itself_and_nothing_else(server):
+    feed, window = Reading(server.url).feed, Window(NOW - 120, NOW)
+    for name in ODD:
+        matching = {"name": any_of([name])}
+        assert [each.labels["name"] for each in feed.select("odd", window, matching)] == [name]
+        [(labels, _)] = Series(feed, "").latest(["odd"], window, matching)
+        assert labels["name"] == name
+    assert list(feed.select("odd", window, {"name": any_of(["\udcff-not-utf-8"])})) == []
+
+
+def test_many_long_names_stay_within_a_servers_longest_query(server):
+    series_of, window = Series(Reading(server.url).feed, ""), Window(NOW - 120, NOW)
+    names = ["plain", *(f"{n}.{'x' * 60}" for n in range(400))]
+    found = [
+        labels["name"]
+        for batch in batches(names)
+        for labels, _ in series_of.seen(max, "odd", window, {"name": batch}, 15)
+    ]
+    assert found == ["plain"]
+
+
+def test_names_with_dots_are_quoted_as_prometheus_3_wants(exporter):
+    def answer(request):
+        listed = {"__name__/values": ["gpu.busy"], "/series": []}
+        data = next((v for path, v in listed.items() if path in request.path), {"result": []})
+        return json.dumps({"status": "success", "data": data})
+
+    exporter.text = answer
+    mapped = {"gpu.busy": MappedMetric(reading="util_pct")}
+    settings = {"labels": {"node": "k8s.node.name"}, "selector": '"k8s.cluster.name"="a"'}
+    Reading(exporter.base, metrics=mapped, **settings).nodes(nodes=("n1",))
+    asked = [unquote_plus(each.path + each.body) for each in exporter.requests]
+    assert ',"k8s.node.name"=~"' in asked[1]
+    assert 'query={__name__="gpu.busy","k8s.cluster.name"="a"}[' in asked[2]
+
+
 def test_endpoints_name_the_metrics_and_the_clock(server):
     [endpoint] = Reading(server.url).feed.endpoints()
     assert set(endpoint.metrics) == {"DCGM_FI_DEV_GPU_UTIL", "DCGM_FI_DEV_FB_USED"}
@@ -143,6 +196,27 @@ def test_a_query_that_is_too_large_is_split(start_prometheus):
     strict.load(SAMPLES)
     reading = Reading(strict.url)
     assert (reading.figures(), reading.problems) == ([(40, 40, 1)], "")
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [(400, "the query time range exceeds the limit"), (504, "context deadline exceeded")],
+)
+def test_a_frontend_that_refuses_in_plain_text_gets_shorter_queries(backend, exporter, refusal):
+    def answer(request):
+        seconds = re.search(r"%5B(\d+)s%5D", request.path)
+        return refusal if seconds and int(seconds[1]) > 2 * HOUR else passing_to(backend)(request)
+
+    exporter.text = answer
+    reading = Reading(exporter.base)
+    assert (reading.figures(), reading.problems) == ([(40, 40, 1)], "")
+
+
+def test_a_hint_is_no_warning(backend, exporter):
+    hint = {"warnings": ["PromQL info: metric might not be a counter"], "infos": ["x"]}
+    exporter.text = lambda request: json.dumps(json.loads(passing_to(backend)(request)[1]) | hint)
+    reading = Reading(exporter.base)
+    assert (reading.nodes(), reading.problems) == (["n1", "n2"], "")
 
 
 def test_an_empty_server_is_a_problem(prometheus):
@@ -218,7 +292,7 @@ def test_a_server_that_hangs_is_given_up(exporter):
 
 
 def test_credentials_go_to_prometheus_and_not_to_exporters(backend, exporter, tmp_path):
-    (tmp_path / "token").write_text("s3cret\n")
+    (tmp_path / "token").write_text("s3cret\n", encoding="utf-16")
     exporter.text = passing_to(backend)
     with Exporter(exposition([("DCGM_FI_DEV_GPU_UTIL", card("n3", 0), 1)])) as other:
         settings = {"token_file": str(tmp_path / "token"), "tenant": "a|b", "headers": {"X-A": "1"}}

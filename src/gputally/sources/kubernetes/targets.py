@@ -56,7 +56,7 @@ def fetch(api: Api, path: str) -> Found | None:
     try:
         if response.is_success and response.json()["metadata"]["uid"]:
             return Found(path, response.json())
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, RecursionError):
         pass
     raise api.failure(path, response)
 

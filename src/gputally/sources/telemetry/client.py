@@ -12,9 +12,12 @@ from msgspec import Struct
 
 from gputally import __version__
 from gputally.model.errors import SourceError, UsageError
+from gputally.sources import http
+from gputally.sources.files import read_text
 from gputally.sources.telemetry.settings import TelemetrySettings
 
 MAX_BODY_BYTES = 128 * 2**20
+_SLOW_LINK_BYTES = 2**20  # A late answer of less would not be helped by asking for half.
 _CONNECT_SECONDS = 5
 _FIRST_PAUSE_SECONDS = 0.25
 _LONGEST_PAUSE_SECONDS = 10
@@ -30,7 +33,7 @@ _TOO_LARGE = (
     "too large",
 )
 _REMEDIES = {
-    401: "Set telemetry.token, or username and password.",
+    401: "Set telemetry.token, or username and password; Mimir also wants telemetry.tenant.",
     403: "Check telemetry.token and telemetry.tenant, and their rights.",
     404: "Check the URL and its path prefix.",
 }
@@ -69,7 +72,7 @@ def parse_url(text: str, option: str) -> httpx.URL:
 
 
 def without_secrets(url: httpx.URL) -> str:
-    return str(url.copy_with(userinfo=b"", query=None, fragment=None))
+    return http.shown_url(str(url))
 
 
 def credentials(settings: TelemetrySettings) -> tuple[dict[str, str], httpx.Auth | None]:
@@ -92,7 +95,7 @@ def credentials(settings: TelemetrySettings) -> tuple[dict[str, str], httpx.Auth
 
 def _read_secret(path: str | None, key: str) -> str:
     try:
-        return Path(path).expanduser().read_text(errors="replace").strip() if path else ""
+        return read_text(path).strip() if path else ""
     except OSError as error:
         raise UsageError(f"telemetry.{key}: cannot read {path}: {error.strerror}.") from None
 
@@ -122,6 +125,7 @@ class Client:
     def __init__(self, settings: TelemetrySettings, urls: list[httpx.URL], timeout: float) -> None:
         self._retries = settings.retries
         self._timeout = timeout
+        self._secrets = [each for url in urls for each in (url.password, *url.params.values())]
         near = all(url.host in _LOOPBACK for url in urls)
         secure = any(url.scheme == "https" for url in urls)
         headers = {"User-Agent": f"gputally/{__version__}"}
@@ -164,35 +168,30 @@ class Client:
 
     def _send(self, request: httpx.Request, origin: str, auth: httpx.Auth | None) -> Answer:
         slow = f"{origin} did not answer within {self._timeout:g} s. Raise `timeout` if it is slow."
-        started = time.time()
         try:
-            response = self._http.send(request, auth=auth or httpx.USE_CLIENT_DEFAULT, stream=True)
-            ahead = _clock_ahead_seconds(response)
-            pieces, size = [], 0
-            try:
-                for piece in response.iter_bytes():
-                    pieces.append(piece)
-                    size += len(piece)
-                    if size > MAX_BODY_BYTES:
-                        raise TooLargeError(f"{origin} sent more than {MAX_BODY_BYTES >> 20} MiB.")
-                    if time.time() > started + self._timeout:
-                        raise TooLargeError(slow)
-            finally:
-                response.close()
-        except httpx.ReadTimeout:
-            raise UnreachableError(slow) from None
+            response = http.exchange(
+                self._http, request, seconds=self._timeout, max_bytes=MAX_BODY_BYTES, auth=auth
+            )
+        except http.OversizeError:
+            raise TooLargeError(
+                f"{origin} sent more than {MAX_BODY_BYTES >> 20} MiB. Check its URL, or have it "
+                "send fewer series."
+            ) from None
+        except http.OverdueError as error:
+            flowing = error.received_bytes >= _SLOW_LINK_BYTES
+            raise (TooLargeError if flowing else UnreachableError)(slow) from None
         except httpx.HTTPError as error:
             raise _transport_failure(error, origin) from None
-        body = b"".join(pieces)
         if not response.is_success:
-            raise _refusal(response, body, origin)
-        return Answer(body, ahead)
+            said = http.without_credentials(_reason_given(response), request, self._secrets)
+            raise _refusal(response, said, origin)
+        return Answer(response.content, _clock_ahead_seconds(response))
 
 
 def _clock_ahead_seconds(response: httpx.Response) -> float | None:
     try:  # The header is cut to whole seconds.
         return parsedate_to_datetime(response.headers["Date"]).timestamp() + 0.5 - time.time()
-    except (KeyError, ValueError):
+    except (KeyError, ValueError, OverflowError):
         return None
 
 
@@ -206,25 +205,34 @@ def _transport_failure(error: httpx.HTTPError, origin: str) -> SourceError:
     if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError):
         failure = UnreachableError if isinstance(error, httpx.ConnectTimeout) else _PassingError
         return failure(f"Cannot reach {origin}: {reason}. Check the URL and that it is running.")
-    if isinstance(error, httpx.LocalProtocolError):  # Its text would quote the header.
+    if isinstance(error, httpx.LocalProtocolError):
         return UnreachableError(f"A header for {origin} is malformed. Check telemetry.headers.")
     return _PassingError(f"{origin} broke off its answer: {reason}. Check its log.")
 
 
-def _refusal(response: httpx.Response, body: bytes, origin: str) -> SourceError:
-    status = response.status_code
+def _reason_given(response: httpx.Response) -> str:
+    """The query frontends of Thanos and Mimir refuse in plain text."""
     try:
-        said = msgspec.json.decode(body, type=_Failure).error
-    except ValueError:
-        said = ""
+        return msgspec.json.decode(response.content, type=_Failure).error
+    except (ValueError, RecursionError):
+        text = response.content[:4096].decode(errors="replace").strip()
+        return "" if text.startswith(("<", "{", "[")) else text.partition("\n")[0]
+
+
+def _refusal(response: httpx.Response, said: str, origin: str) -> SourceError:
+    status = response.status_code
     message = f"{origin} answered {status} {httpx.codes.get_reason_phrase(status)}"
     if status in (401, 403):  # The body may repeat the credentials.
         return UnreachableError(f"{message}. {_REMEDIES[status]}")
     if response.has_redirect_location:
-        place = response.headers["Location"].partition("?")[0][:200]
+        place = http.shown_url(response.headers["Location"])[:200]
         return UnreachableError(f"{message}, to {place}. Give that URL, or credentials.")
-    message += f": {said[:300].rstrip('.')}." if said else "."
-    if status in (400, 413, 422, 500, 503) and any(word in said.lower() for word in _TOO_LARGE):
+    # VictoriaMetrics repeats the whole query before it gives the cause.
+    brief = said if len(said) <= 400 else f"{said[:100]} ... {said[-300:]}"
+    message += f": {brief.rstrip('.')}." if said else "."
+    if status in (400, 413, 422, 500, 503, 504) and any(
+        word in said.lower() for word in _TOO_LARGE
+    ):
         return TooLargeError(f"{message} Raise its limit, or narrow telemetry.selector.")
     if status in (413, 422):
         return TooLargeError(message)

@@ -11,10 +11,11 @@ from gputally.model.remarks import Remarks
 from gputally.model.telemetry import Query
 from gputally.model.units import SECONDS_PER_DAY
 from gputally.model.window import Window, iso_utc
+from gputally.sources.promql import any_of, fits
 from gputally.sources.telemetry.client import UnreachableError
 from gputally.sources.telemetry.exporters import Tables
 from gputally.sources.telemetry.labels import NODE_LABELS
-from gputally.sources.telemetry.prometheus import Prometheus, any_of
+from gputally.sources.telemetry.prometheus import Prometheus
 from gputally.sources.telemetry.wire import Batch, side_by_side
 
 SAMPLES_PER_CHUNK = 1_200_000  # What bounds memory, however long the window.
@@ -39,7 +40,7 @@ def make_plan(
     names = server.present(names, window)
     on_gpus = [name for name in names if not tables.by_name[name][0].about_hosts]
     targets = _targets(server, tables, on_gpus, query, window) if on_gpus else None
-    narrow = {"instance": any_of(targets)} if targets else {}
+    narrow = {"instance": any_of(targets)} if targets and fits(any_of(targets)) else {}
     return {name: narrow if name in on_gpus else _of_holders(name, query) for name in names}
 
 
@@ -74,7 +75,9 @@ def _of_holders(name: str, query: Query) -> dict[str, str]:
         "pod": {each.pod for each in query.holders if each.pod},
     }
     return {"container": ".+"} | {
-        label: any_of(values) for label, values in facts.items() if 0 < len(values) <= _MOST_NAMES
+        label: any_of(values)
+        for label, values in facts.items()
+        if 0 < len(values) <= _MOST_NAMES and fits(any_of(values))
     }
 
 

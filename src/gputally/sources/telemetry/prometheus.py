@@ -1,15 +1,15 @@
 """Raw samples from any server with Prometheus' query API."""
 
-import json
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import TypeVar
 
 import httpx
 
 from gputally.model.errors import SourceError
 from gputally.model.window import Window
+from gputally.sources.promql import any_of, selector
 from gputally.sources.telemetry.client import (
     Answer,
     Client,
@@ -27,15 +27,6 @@ SHORTEST_SPLIT_SECONDS = 30
 _LONGEST_GET_BYTES = 2000
 
 
-def quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
-def any_of(values: Iterable[str]) -> str:
-    """A regular expression that RE2 and Python read alike."""
-    return "|".join(re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", each) for each in sorted(values))
-
-
 class Prometheus:
     def __init__(self, url: httpx.URL, client: Client, settings: TelemetrySettings) -> None:
         self._url = url.copy_with(
@@ -50,9 +41,7 @@ class Prometheus:
         self._longest_seconds: dict[str, float] = {}  # By metric, once the server has refused more.
 
     def selector(self, metric: str, matching: Mapping[str, str]) -> str:
-        matchers = [f"{label}=~{quoted(pattern)}" for label, pattern in matching.items()]
-        inside = ",".join(filter(None, [self._matchers, *matchers]))
-        return f"{metric}{{{inside}}}" if inside else metric
+        return selector(metric, matching, self._matchers)
 
     def evaluate(self, expression: str, at: float) -> Batch:
         # Thanos would otherwise be free to answer from downsampled blocks.

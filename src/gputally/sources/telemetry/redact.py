@@ -36,7 +36,7 @@ def anonymize(
         identity = reader.identify(labels, exporter)
         if holder := identity and identity.holder:
             if holder.job:  # The mapping file may hold any text.
-                is_id = re.fullmatch(r"[\d_+.]+", holder.job)
+                is_id = re.fullmatch(r"[\d_+.]+|s[0-9A-Z]{13}", holder.job)
                 new["hpc_job"] = holder.job if is_id else pseudonyms.of("job", holder.job)
             if holder.pod:
                 usual = "exported_pod" in exporter.labels.pod

@@ -15,10 +15,14 @@ _SAMPLE = re.compile(
 _QUERY_REPLY = re.compile(r'"resultType"\s*:|"status"\s*:\s*"error"|"errorType"\s*:')
 
 
+def is_exporter_text(head: str) -> bool:
+    return bool(_SAMPLE.search(head))
+
+
 def recognize(text: str, origin: str) -> list[Reply]:
     head = text[:_HEAD].lstrip()
     if head.startswith("{") and _QUERY_REPLY.search(head + text[-_HEAD:]):
         return [Reply(source="telemetry", kind=QUERY, text=text, origin=origin)]
-    if _SAMPLE.search(head):
+    if is_exporter_text(head):
         return [Reply(source="telemetry", kind=TEXT, text=text, origin=origin)]
     return []

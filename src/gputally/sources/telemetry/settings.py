@@ -9,7 +9,8 @@ from gputally.model.readings import HOST, Reading
 from gputally.model.units import Seconds
 from gputally.sources.telemetry.table import UNITS, Labels, Metric
 
-_MATCHER = r'\s*[a-zA-Z_]\w*\s*(?:=~|!~|!=|=)\s*(?:"(?:[^"\\\n]|\\.)*"|\'[^\'\\\n]*\')\s*'
+_QUOTED = r'"(?:[^"\\\n]|\\.)*"|\'(?:[^\'\\\n]|\\.)*\'|`[^`]*`'
+_MATCHER = rf"\s*(?:[a-zA-Z_]\w*|{_QUOTED})\s*(?:=~|!~|!=|=)\s*(?:{_QUOTED})\s*"
 _FACTS = ("node", *(field.encode_name for field in structs.fields(Labels)))
 _DERIVED = (Reading.BUSY_PCT, Reading.STALE, Reading.NO_SENSOR, Reading.HELD, *HOST)
 
@@ -64,7 +65,7 @@ class TelemetrySettings(Struct, frozen=True, kw_only=True, rename="kebab"):
         for fact in self.labels.keys() - set(_FACTS):
             raise ValueError(f"labels: {fact!r} is not one of {', '.join(_FACTS)}")
         for name in self.metrics:
-            if not re.fullmatch(r"[a-zA-Z_:][\w:]*", name, re.ASCII):
+            if not re.fullmatch(r"[^\W\d][\w:./-]*|:[\w:]*", name):
                 raise ValueError(f"metrics: {name!r} is not a metric's name")
 
     def __repr__(self) -> str:

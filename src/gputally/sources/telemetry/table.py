@@ -58,7 +58,11 @@ class Labels(Struct, frozen=True, kw_only=True, rename="kebab"):
 
     uuid: tuple[str, ...] = ("UUID", "uuid", "gpu_uuid")
     index: tuple[str, ...] = ("gpu", "gpu_index", "index")
-    minor: tuple[str, ...] = ("minor_number", "DCGM_FI_DEV_MINOR_NUMBER")
+    minor: tuple[str, ...] = (
+        "minor_number",
+        "DCGM_FI_DEV_MINOR_NUMBER",
+        "DCGM_FI_DEV_GPU_MINOR_NUMBER",
+    )
     model: tuple[str, ...] = ("modelName", "model_name")
     bus_id: tuple[str, ...] = ("pci_bus_id",)
     # A part of a card that is measured by itself. The card's reading is made from its tiles'.

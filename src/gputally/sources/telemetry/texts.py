@@ -14,6 +14,7 @@ from gputally.sources.telemetry.exporters import known_exporters
 from gputally.sources.telemetry.saved import QUERY, TEXT
 from gputally.sources.telemetry.wire import Batch, is_web_page, parse_reply, parse_text
 
+MAX_SCRAPE_LINES = 1_000_000  # A line is at most one series.
 _SCRAPES_AT_ONCE = 32
 
 
@@ -51,6 +52,11 @@ def scrape(client: Client, urls: Sequence[httpx.URL], now: float) -> list[Text]:
         origin = without_secrets(url)
         try:
             answer = client.fetch(url, f"the exporter at {origin}")
+            if answer.body.count(b"\n") > MAX_SCRAPE_LINES:
+                raise SourceError(
+                    f"the exporter at {origin} sent more than {MAX_SCRAPE_LINES:,} lines. Have "
+                    "Prometheus scrape it, and name that with --prometheus."
+                )
         except SourceError as error:
             return Text("scrape", origin, error=str(error)[0].upper() + str(error)[1:])
         text = decode_text(answer.body)

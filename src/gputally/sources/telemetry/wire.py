@@ -14,10 +14,12 @@ from msgspec import Raw, Struct, field
 from gputally.model.errors import SourceError
 from gputally.model.telemetry import RawSeries
 from gputally.model.window import Window
+from gputally.sources.telemetry.saved import is_exporter_text
 
 T = TypeVar("T")
 
 SCHEMA = {"series": pl.UInt32, "time": pl.Float64, "value": pl.Float64}
+MAX_LINE_CHARACTERS = 2**16
 _LATEST_SECONDS = 1e11  # Above this a timestamp is in milliseconds.
 
 _QUOTED = r'"(?:[^"\\]|\\.)*"'
@@ -128,10 +130,17 @@ def open_envelope(body: bytes, origin: str, kind: type[T]) -> tuple[T, list[str]
     try:
         envelope = msgspec.json.decode(body, type=_Envelope[kind])  # type: ignore[valid-type]
     except (ValueError, RecursionError) as error:
+        head = body[:200].decode(errors="replace")
+        if is_exporter_text(head):
+            raise SourceError(
+                f"{origin} is an exporter, not a server that takes queries. Name it with --scrape."
+            ) from None
         if not body.strip():
             what = "an empty answer"
-        elif is_web_page(body[:200].decode(errors="replace")):
+        elif is_web_page(head):
             what = "a web page, not the query API's JSON"
+        elif isinstance(error, RecursionError):
+            what = "JSON that nests too deeply"
         else:
             what = f"an answer that is cut off or not the query API's JSON ({error})"
         raise SourceError(
@@ -140,7 +149,8 @@ def open_envelope(body: bytes, origin: str, kind: type[T]) -> tuple[T, list[str]
         ) from None
     if envelope.status != "success" or envelope.data is None:
         raise SourceError(f"{origin} gave no data: {envelope.error[:300]}")
-    doubts = [warning[:300] for warning in envelope.warnings or ()]
+    # Some releases of Prometheus 2 list their hints on a query's style among the warnings.
+    doubts = [each[:300] for each in envelope.warnings or () if not each.startswith("PromQL info")]
     return envelope.data, doubts + ["some of its storage did not answer"] * envelope.partial
 
 
@@ -208,13 +218,17 @@ def parse_text(
             unreadable.append(number)
     doubts = []
     if unreadable:
-        doubts.append(f"line {unreadable[0]} and {len(unreadable) - 1} more are cut off or garbled")
+        more = f" and {len(unreadable) - 1:,} more are" if len(unreadable) > 1 else " is"
+        doubts.append(
+            f"line {unreadable[0]}{more} cut off, garbled or over {MAX_LINE_CHARACTERS:,} "
+            "characters long"
+        )
     frame = pl.DataFrame(rows, schema=SCHEMA, orient="row")
     return Batch(labels, frame.unique(["series", "time"]).sort("series", "time"), doubts)
 
 
 def _split(line: str) -> tuple[str, str, float, float | None]:
-    match = _LINE.fullmatch(line)
+    match = _LINE.fullmatch(line) if len(line) <= MAX_LINE_CHARACTERS else None
     if not match:
         raise ValueError(line)
     at = float(match[4]) if match[4] else None

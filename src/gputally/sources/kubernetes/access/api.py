@@ -6,7 +6,7 @@ import ssl
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -18,6 +18,7 @@ from msgspec import Struct
 
 from gputally import __version__
 from gputally.model.errors import SourceError
+from gputally.sources import http
 from gputally.sources.kubernetes.access.credentials import (
     Credential,
     impersonation_headers,
@@ -33,6 +34,10 @@ CONNECT_SECONDS = 10
 MAX_ATTEMPTS = 6
 MAX_WAIT_SECONDS = 5
 MAX_RESTARTS = 3
+MAX_REPLY_BYTES = 256 * 2**20
+# Kubernetes is made for 150,000 pods, which are some 2 GiB.
+MAX_LIST_BYTES = 8 * 2**30
+MAX_LIST_PAGES = 10_000
 _JSON = "application/json"
 _METADATA_ONLY = f"{_JSON};as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,{_JSON}"
 
@@ -43,6 +48,10 @@ class Refused(SourceError):
 
 class _Expired(SourceError):
     """410: the list's snapshot was compacted away."""
+
+
+class _Oversize(SourceError):
+    """A smaller page may do."""
 
 
 class _Status(Struct):
@@ -65,8 +74,7 @@ class Api:
 
     @property
     def place(self) -> str:
-        scheme, _, rest = self._base.partition("://")
-        return f"Kubernetes cluster {self.access.name} ({scheme}://{rest.rpartition('@')[2]})"
+        return f"Kubernetes cluster {self.access.name} ({http.shown_url(self._base)})"
 
     def __enter__(self) -> "Api":
         return self
@@ -94,19 +102,8 @@ class Api:
         """`parse_page` gives a page's content and its continue token, or raises ValueError."""
         accept = _METADATA_ONLY if metadata_only else _JSON
         for _ in range(MAX_RESTARTS):
-            pages: list[T] = []
-            tokens: list[str] = []
-            query = {"limit": str(self._page_size), **(selectors or {})}
             try:
-                while True:
-                    page, token = parse_page(self._request(path, query, accept))
-                    pages.append(page)
-                    if not token:
-                        return pages
-                    if token in tokens:
-                        raise self._not_kubernetes(path)
-                    tokens.append(token)
-                    query["continue"] = token
+                return list(self._pages(path, parse_page, selectors or {}, accept))
             except _Expired:
                 continue  # The token that a 410 offers would give an inconsistent remainder.
             except (ValueError, RecursionError):
@@ -114,6 +111,37 @@ class Api:
         raise SourceError(
             f"{self.place}: the list {path} expired {MAX_RESTARTS} times before its last page. "
             "Raise kubernetes.page-size, or try again when the API server is less busy."
+        )
+
+    def _pages(
+        self,
+        path: str,
+        parse_page: Callable[[bytes], tuple[T, str]],
+        selectors: Mapping[str, str],
+        accept: str,
+    ) -> Iterator[T]:
+        query, limit, size = dict(selectors), self._page_size, 0
+        tokens: set[str] = set()
+        while len(tokens) < MAX_LIST_PAGES and size <= MAX_LIST_BYTES:
+            try:
+                text = self._request(path, {"limit": str(limit), **query}, accept)
+            except _Oversize:
+                if limit == 1:
+                    raise
+                limit = max(1, limit // 8)  # A token holds for a page of any size.
+                continue
+            page, token = parse_page(text)
+            yield page
+            if not token:
+                return
+            if token in tokens:
+                raise self._not_kubernetes(path)
+            tokens.add(token)
+            query["continue"], size = token, size + len(text)
+        raise SourceError(
+            f"{self.place}: the list {path} has not ended within {MAX_LIST_PAGES:,} pages and "
+            f"{MAX_LIST_BYTES >> 30} GiB. Raise kubernetes.page-size, or name fewer namespaces in "
+            "kubernetes.namespaces."
         )
 
     def send(
@@ -124,9 +152,10 @@ class Api:
         while True:
             client = self._client(refused)
             try:
-                response = client.request(
+                response = self._exchange(
+                    client,
                     method,
-                    self._base + path,
+                    path,
                     content=None if body is None else msgspec.json.encode(body),
                     headers={"Accept": _JSON, "Content-Type": content_type},
                 )
@@ -141,7 +170,9 @@ class Api:
         for attempt in range(1, MAX_ATTEMPTS + 1):
             client = self._client(refused)
             try:
-                response = client.get(self._base + path, params=query, headers={"Accept": accept})
+                response = self._exchange(
+                    client, "GET", path, params=query, headers={"Accept": accept}
+                )
             except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
                 if attempt == 1 and isinstance(error, httpx.RemoteProtocolError | httpx.ReadError):
                     continue  # A proxy dropped an idle connection.
@@ -155,6 +186,18 @@ class Api:
             else:
                 time.sleep(wait)
         raise self.failure(path, response)
+
+    def _exchange(
+        self, client: httpx.Client, method: str, path: str, **parts: Any
+    ) -> httpx.Response:
+        request = client.build_request(method, self._base + path, **parts)
+        try:
+            return http.exchange(client, request, seconds=self._timeout, max_bytes=MAX_REPLY_BYTES)
+        except http.OversizeError:
+            raise _Oversize(
+                f"{self.place} answered {path} with more than {MAX_REPLY_BYTES >> 20} MiB. Check "
+                "the server's address, and any proxy before it."
+            ) from None
 
     def _client(self, refused: httpx.Client | None) -> httpx.Client:
         with self._lock:
@@ -199,6 +242,8 @@ class Api:
         remedy = "Check the network and that `kubectl get nodes` works."
         if isinstance(error, httpx.TimeoutException):
             cause, remedy = "it did not answer in time", "Check the network, or raise --timeout."
+        elif isinstance(error, httpx.InvalidURL):  # Its text can quote a password.
+            cause, remedy = "its server is not a URL", "Mend the kubeconfig."
         elif "CERTIFICATE_VERIFY_FAILED" in cause:
             remedy = "Check certificate-authority and tls-server-name in the kubeconfig."
         return SourceError(f"Cannot reach {self.place}: {cause}. {remedy}")
@@ -212,9 +257,10 @@ class Api:
     def failure(self, path: str, response: httpx.Response) -> SourceError:
         status = response.status_code
         try:
-            said = msgspec.json.decode(response.content, type=_Status).message[:400]
+            said = msgspec.json.decode(response.content, type=_Status).message
         except (ValueError, RecursionError):
             said = ""
+        said = http.without_credentials(said, response.request)[:400]
         message = f"{self.place} answered {path} with {status} ({said or response.reason_phrase})."
         if status in (httpx.codes.FORBIDDEN, httpx.codes.NOT_FOUND):
             return Refused(message)

@@ -9,8 +9,8 @@ import msgspec
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from gputally.model.encoding import decode_text
 from gputally.model.errors import SourceError
+from gputally.sources.files import read_text
 from gputally.sources.kubernetes.documents import parse_documents
 
 
@@ -177,7 +177,7 @@ def in_cluster_access(name: str, folder: Path, environment: Mapping[str, str]) -
 
 def _read(file: Path) -> _File:
     try:
-        documents = parse_documents(decode_text(file.read_bytes()))
+        documents = parse_documents(read_text(file))
         return msgspec.convert(documents[0], _File, strict=False) if documents else _File()
     except OSError as error:
         raise SourceError(

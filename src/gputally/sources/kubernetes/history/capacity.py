@@ -13,14 +13,13 @@ from gputally.sources.kubernetes.history.names import Names
 from gputally.sources.kubernetes.history.series import (
     STEP_SECONDS,
     Series,
-    any_of,
-    batches,
     days_of,
 )
 from gputally.sources.kubernetes.nodes import node_of
 from gputally.sources.kubernetes.objects import Condition, Metadata, Node, NodeSpec, NodeStatus
 from gputally.sources.kubernetes.offers import Offer
 from gputally.sources.kubernetes.settings import KubernetesSettings
+from gputally.sources.promql import any_of, batches
 
 CAPACITY = "kube_node_status_capacity"
 ALLOCATABLE = "kube_node_status_allocatable"

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from gputally.model.progress import Progress, silent
 from gputally.model.remarks import Remarks
-from gputally.model.units import SECONDS_PER_HOUR, counted
-from gputally.model.window import Window, iso_utc
+from gputally.model.units import SECONDS_PER_HOUR
+from gputally.model.window import Window
 from gputally.sources.kubernetes.history import rebuild
 from gputally.sources.kubernetes.history.capacity import remembered_nodes
 from gputally.sources.kubernetes.history.names import Names, label_for
@@ -15,20 +15,19 @@ from gputally.sources.kubernetes.history.series import (
     Labels,
     Matching,
     Series,
-    any_of,
-    batches,
     days_of,
 )
 from gputally.sources.kubernetes.inventory import Inventory
 from gputally.sources.kubernetes.objects import Metadata, Object, Pod
 from gputally.sources.kubernetes.settings import KubernetesSettings
 from gputally.sources.kubernetes.sharing import fractions
+from gputally.sources.promql import any_of, batches
 
 _OWNER_METRICS = {
     "ReplicaSet": ("kube_replicaset_owner", "replicaset"),
     "Job": ("kube_job_owner", "job_name"),
 }
-_ALLOW_LISTS = "`gputally doctor` gives the allow-lists to set."
+_ALLOW_LISTS = "`gputally doctor` gives the flags."
 Key = tuple[str, str, str]
 
 
@@ -190,20 +189,19 @@ class Recall:
 
     def _explain_silence(self) -> None:
         self._remarks.note(
-            f"kube-state-metrics shows no GPU pod from {iso_utc(self._window.start)} to "
-            f"{iso_utc(self._window.end)}, so any that were deleted are missing. `gputally doctor` "
-            "checks that it is scraped."
+            "kube-state-metrics shows no GPU pod for some or all of the time that was read, so any "
+            "that were deleted then are missing. `gputally doctor` checks that it is scraped."
         )
 
     def _explain_gaps(self, traces: list[Trace], pods: list[Pod], known_nodes: set[str]) -> None:
         hidden = [
             loss
             for metric, prefix, loss in (
-                (rebuild.POD_LABELS, "label_", "their labels (people and queues)"),
+                (rebuild.POD_LABELS, "label_", "deleted pods' labels (people and queues)"),
                 (
                     rebuild.POD_ANNOTATIONS,
                     "annotation_",
-                    "their annotations (people, and every pod with a KAI fraction)",
+                    "deleted pods' annotations (people, and every pod with a KAI fraction)",
                 ),
             )
             if not any(
@@ -213,12 +211,13 @@ class Recall:
                 for key in labels
             )
         ]
-        if lost := {pod.spec.node_name for pod in pods} - known_nodes:
-            hidden.append(f"the labels of {counted(len(lost), 'node')} (group, model and sharing)")
+        if {pod.spec.node_name for pod in pods} - known_nodes:
+            hidden.append("the labels of deleted nodes (group, model and sharing)")
+        # One report may recall several windows. Without counts or times, each note is said once.
         if pods:
-            said = f"Rebuilt from kube-state-metrics: {counted(len(pods), 'deleted pod')}."
-            gaps = f" Its allow-lists hide {' and '.join(hidden)}; {_ALLOW_LISTS}" if hidden else ""
-            self._remarks.note(said + gaps)
+            self._remarks.note("Pods that were deleted are rebuilt from kube-state-metrics.")
+        for loss in hidden if pods else ():
+            self._remarks.note(f"kube-state-metrics' allow-lists hide {loss}. {_ALLOW_LISTS}")
 
 
 def _key(labels: Labels) -> Key:

@@ -1,33 +1,20 @@
 """One value for each series, worked out by the server where there is one."""
 
-import json
 import math
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from collections.abc import Callable, Mapping, Sequence
 
 from gputally.model.telemetry import RawAccess, RawSeries
 from gputally.model.units import SECONDS_PER_DAY
 from gputally.model.window import Window
+from gputally.sources.promql import label_name, selector
 
 Labels = dict[str, str]
 Matching = Mapping[str, str]
 
 MAX_DAYS = 400
 STEP_SECONDS = 300
-BATCH = 200  # Names in one query: VictoriaMetrics takes 16 KiB.
 # Without honorLabels these are the target's own, and the object's are renamed.
 _RENAMED = ("namespace", "pod", "container", "node", "uid")
-
-
-def any_of(names: Iterable[str]) -> str:
-    return "|".join(re.sub(r"[^\w-]", r"\\\g<0>", name, flags=re.ASCII) for name in sorted(names))
-
-
-def batches(names: Iterable[str]) -> Iterator[str]:
-    rest = iter(sorted(set(names)))
-    while batch := list(islice(rest, BATCH)):
-        yield any_of(batch)
 
 
 def days_of(window: Window) -> list[Window]:
@@ -83,7 +70,8 @@ class Series:
         self, metric: str, window: Window, matching: Matching, by: Sequence[str], test: str = ""
     ) -> list[tuple[Labels, list[tuple[float, float]]]]:
         """The highest value for each of `by`, at each round step, where it passes `test`."""
-        highest = f"max by ({','.join(by)}) ({self._selector({'__name__': metric, **matching})})"
+        kept = ",".join(map(label_name, by))
+        highest = f"max by ({kept}) ({self._selector({'__name__': metric, **matching})})"
         seconds = math.ceil(window.seconds) + STEP_SECONDS
         found = self._access.evaluate(f"({highest}{test})[{seconds}s:{STEP_SECONDS}s]", window.end)
         return [(_own_labels(each), each.samples) for each in found or ()]
@@ -100,8 +88,7 @@ class Series:
         return bool(self.latest([metric], window, {}) if found is None else found)
 
     def _selector(self, matching: Matching) -> str:
-        matchers = [f"{label}=~{json.dumps(pattern)}" for label, pattern in matching.items()]
-        return "{" + ",".join(filter(None, [*matchers, self._site_matchers])) + "}"
+        return selector("", matching, self._site_matchers)
 
 
 def _span(window: Window) -> str:
