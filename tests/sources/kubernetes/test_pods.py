@@ -434,3 +434,15 @@ def test_without_its_node_a_unit_is_not_taken_for_a_card(read):
 def test_without_pods_nothing_is_taken_for_free(read):
     found = read(node("n"))
     assert (found.stock.allocated, found.node.cpus_left, found.snapshot.runs) == (None, None, None)
+
+
+@pytest.mark.parametrize(
+    ("reason", "asked", "taken"), [("Infeasible", 500, 8), ("Deferred", 60, 60), ("Deferred", 2, 8)]
+)
+def test_cpus_while_a_resize_waits(read, reason, asked, taken):
+    status = {
+        "conditions": [{"type": "PodResizePending", "status": "True", "reason": reason}],
+        "containerStatuses": [{"name": "main", "allocatedResources": {"cpu": "8"}}],
+    }
+    found = read(node("n"), pod("p", {"cpu": asked}, "n", status=status))
+    assert found.node.cpus_left == 64 - taken

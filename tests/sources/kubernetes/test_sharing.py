@@ -445,3 +445,9 @@ def test_unreadable_claims_leave_the_count_unknown(read):
     found = read(node("n", {}, {}), resource_slice(device("gpu-0")), claimant("p", "c"))
     assert found.stock.allocated is None
     assert "ResourceClaims" in found.remarks.notes[0]
+
+
+def test_a_claim_that_is_reserved_for_a_pod_group_counts_once(read):
+    pods = [claimant(name, "ours") for name in "abcd"]
+    found = read(node("n", {}, {}), resource_slice(device("gpu-0")), claim("ours", "gpu-0"), *pods)
+    assert [found.cards(name) for name in "abcd"] == [0.25] * 4

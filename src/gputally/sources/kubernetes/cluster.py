@@ -194,8 +194,8 @@ class Cluster:
             if pod.spec.node_name in gpu_nodes and not pod.finished:
                 tenancy = tenancies[pod.spec.node_name]
                 try:
-                    tenancy.cpus += reserved(pod.spec, "cpu")
-                    tenancy.mem_bytes += reserved(pod.spec, "memory")
+                    tenancy.cpus += reserved(pod, "cpu")
+                    tenancy.mem_bytes += reserved(pod, "memory")
                 except ValueError as error:
                     self._problem(f"Pod {pod.id}", f"its CPUs or memory are unreadable: {error}")
         return tenancies

@@ -22,6 +22,7 @@ from gputally.sources.kubernetes.sharing import fractions
 
 DRA = "resource.k8s.io"
 KUEUE = "kueue.x-k8s.io"
+_EARLY_DRA = ("v1alpha1", "v1alpha2", "v1alpha3")  # Up to Kubernetes 1.31, in other shapes.
 _UNFINISHED = {"fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"}
 _PLURALS = {
     "apps/v1": ("ReplicaSet", "Deployment", "StatefulSet", "DaemonSet"),
@@ -101,11 +102,16 @@ class Fetch:
         inventory.namespaces = self._optional(
             "namespaces", "v1", "namespaces", "no owner is read from a namespace", scoped=False
         )
-        if version := versions.get(DRA):
+        if (version := versions.get(DRA, "")).endswith(_EARLY_DRA):
+            inventory.notes.append(
+                f"{api.access.name} has an early form of DRA ({version}), which is not read, so "
+                "any GPUs that go through it are missing."
+            )
+        elif version:
             loss = "GPUs that go through DRA are missing"
             inventory.claims = self._optional("claims", version, "resourceclaims", loss)
             inventory.slices = self._optional("slices", version, "resourceslices", loss, False)
-        if version := versions.get(KUEUE):
+        if version := versions.get(KUEUE, ""):
             loss = "jobs that wait in Kueue are missing"
             inventory.queued = self._optional("queued", version, "workloads", loss)
         inventory.owners = self._owners() + self._machines()

@@ -140,6 +140,7 @@ class ContainerStatus(Part):
     restart_count: int = 0
     state: ContainerState | None = None
     last_state: ContainerState | None = None
+    allocated_resources: dict[str, Quantity] | None = None
 
 
 class RequestMapping(Part):

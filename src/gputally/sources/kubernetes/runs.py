@@ -11,9 +11,9 @@ from gputally.sources.kubernetes.labels import first
 from gputally.sources.kubernetes.objects import (
     SOME_LABELS,
     UNKNOWN_SCHEDULER,
+    Container,
     ContainerStatus,
     Pod,
-    PodSpec,
     Resources,
     condition,
 )
@@ -26,12 +26,25 @@ _NO_STATUS = ContainerStatus()
 _ORDINARY_WAITS = ("", "ContainerCreating", "PodInitializing")
 
 
-def reserved(spec: PodSpec, resource: str) -> float:
+def reserved(pod: Pod, resource: str) -> float:
     """A pod's CPUs or bytes, as the scheduler counts them. Raise ValueError if unreadable."""
+    spec, status = pod.spec, pod.status
+    given = {}
+    # While a resize waits, the spec has the new size and the node has given the old one.
+    if resize := condition(status.conditions, "PodResizePending"):
+        statuses = status.container_statuses + status.init_container_statuses
+        given = {each.name: (each.allocated_resources or {}).get(resource) for each in statuses}
+
+    def amount(container: Container) -> float:
+        asked = parse_quantity(_asked(container.resources, resource) or 0)
+        if not resize or (old := given.get(container.name)) is None:
+            return asked
+        return max(parse_quantity(old), 0 if resize.reason == "Infeasible" else asked)
+
     if spec.resources and resource in spec.resources.requests:
         own = parse_quantity(spec.resources.requests[resource])
     else:
-        own, _ = pod_peak(spec, lambda each: parse_quantity(_asked(each.resources, resource) or 0))
+        own, _ = pod_peak(spec, amount)
     return own + parse_quantity(spec.overhead.get(resource, 0))
 
 

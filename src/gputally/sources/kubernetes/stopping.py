@@ -19,6 +19,7 @@ _MERGE = "application/merge-patch+json"
 _NOTEBOOK_STOPPED = "kubeflow-resource-stopped"
 _KUEUE_QUEUE = f"{KUEUE}/queue-name"
 _UNDER_RUN_POLICY = ("PyTorchJob", "TFJob", "MPIJob")
+_RAY_MAY_SUSPEND = {"spec": {"shutdownAfterJobFinishes": True}}
 
 
 class WorkloadStopper:
@@ -104,6 +105,12 @@ def _change(target: Found, means: Means) -> tuple[dict[str, Any], list[str]]:
         change, already = {"spec": {"replicas": 0}}, not replicas
         undo = ["scale", name, f"--replicas={replicas}"]
     else:
+        # KubeRay would call the job invalid, and leave its pods running.
+        if target.kind == "RayJob" and not _has(target.body, _RAY_MAY_SUSPEND):
+            raise SourceError(
+                f"{target.namespace}/{name} is not stopped: KubeRay suspends only a RayJob with "
+                "shutdownAfterJobFinishes: true."
+            )
         change, back = _suspension(target.kind)
         undo, already = ["patch", name, "--type=merge", "-p", back], _has(target.body, change)
     if already:

@@ -1,6 +1,6 @@
 """Dynamic resource allocation: devices in ResourceSlices, held through ResourceClaims."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from msgspec import Struct
@@ -47,6 +47,13 @@ class Claims:
             (claim.metadata.namespace, claim.metadata.name): claim
             for claim in inventory.claims or ()
         }
+        # A claim of a PodGroup is reserved once, for the group, however many pods share it.
+        self._holders = Counter(
+            (pod.metadata.namespace, name)
+            for pod in (inventory.pods or () if self._claims else ())
+            if pod.spec.resource_claims and pod.holds
+            for name in _users_by_claim(pod)
+        )
         self._devices = dict(_devices_of(inventory.slices or []))
         self.allocated = {
             self._device(result, "").id
@@ -101,7 +108,8 @@ class Claims:
         self, claim: ResourceClaim, result: DeviceResult, node: str, containers: int
     ) -> Grant:
         device = self._device(result, node)
-        sharers = max(1, len(claim.status.reserved_for)) * containers
+        pods = self._holders[claim.metadata.namespace, claim.metadata.name]
+        sharers = max(1, pods, len(claim.status.reserved_for)) * containers
         part: float | None = 1
         sharing = device.sharing
         if consumed := quantity_or_none(result.consumed_capacity.get("memory")):
