@@ -273,6 +273,24 @@ def test_gauges_are_stale_only_while_the_energy_counter_stands_still():
     assert (alive.gpu().util_pct, alive.gpu().coverage) == (40, 1)
 
 
+@pytest.mark.parametrize(
+    ("watts", "energy", "figures"),
+    [
+        ([61.237], None, (80, 0.5)),
+        ([61.237, 61.237, 61.102, 61.102], None, (40, 1)),
+        ([61.25], None, (40, 1)),  # A coarse sensor.
+        ([61.237], range(1, 121), (40, 1)),
+    ],
+)
+def test_without_an_energy_counter_power_shows_a_frozen_exporter(watts, energy, figures):
+    gpu = Fleet(
+        dev("GPU_UTIL", A, [80] * 60 + [0] * 60),
+        dev("POWER_USAGE", A, [300 + n / 7 for n in range(60)] + (watts * 60)[:60]),
+        *([dev("TOTAL_ENERGY_CONSUMPTION", A, energy)] if energy else []),
+    ).gpu()
+    assert (gpu.util_pct, gpu.coverage) == figures
+
+
 def test_more_memory_used_than_there_is_is_no_reading():
     gpu = Fleet(
         dev("FB_USED", A, [1024, 1024, 999_999, 2048]), dev("FB_TOTAL", A, [81920] * 4)

@@ -42,7 +42,7 @@ def needed_for(readings: Collection[Reading]) -> frozenset[Reading]:
     """What must be read to make these, and to judge them."""
     needed = {*readings, *(source for each in readings for source in _MADE_FROM.get(each, ()))}
     if Reading.STALE in needed or needed & _CHANGING:
-        needed.add(Reading.ENERGY_JOULES_TOTAL)
+        needed |= {Reading.ENERGY_JOULES_TOTAL, Reading.POWER_WATTS}
     return frozenset(needed if needed <= set(HOST) else {*needed, Reading.MINOR_NUMBER})
 
 
@@ -135,13 +135,30 @@ def _with_cards(devices: list[Device]) -> list[Device]:
     return list((found | {each.key: each for each in devices}).values())
 
 
-def _drop_stale(sheet: Sheet, stale_after: float, remarks: Remarks) -> None:
-    """A powered card always draws energy. While the counter stands still, so does the exporter."""
-    energy = sheet.get(Reading.ENERGY_JOULES_TOTAL)
+def _standing_still(frame: pl.DataFrame, seconds: float) -> pl.DataFrame:
+    """The spans of each `stretch` in which a channel kept one value for that long."""
     moved = (_value != _value.shift(1)) | (_channel != _channel.shift(1))
-    still = energy.with_columns(stretch=moved.fill_null(True).cum_sum(), moved=moved)
+    still = frame.with_columns(stretch=moved.fill_null(True).cum_sum(), moved=moved)
     still = still.filter(~pl.col("moved") | ~pl.col("moved").shift(-1)).drop("moved")
-    still = still.filter((_start.last() - _start.first()).over("stretch") >= stale_after - 0.5)
+    return still.filter((_start.last() - _start.first()).over("stretch") >= seconds - 0.5)
+
+
+def _frozen(sheet: Sheet, stale_after: float) -> pl.DataFrame:
+    """A powered card always draws energy, and never the same to the milliwatt."""
+    energy = sheet.get(Reading.ENERGY_JOULES_TOTAL)
+    still = _standing_still(energy, stale_after)
+    power = sheet.get(Reading.POWER_WATTS)
+    # A sensor that gives only round figures can well repeat itself.
+    is_fine = (20 * _value - (20 * _value).round()).abs() > 1e-3
+    if not power.select((is_fine & (_value == _value.shift(1))).any()).item():
+        return still
+    stuck = _standing_still(power, stale_after).filter(is_fine)
+    stuck = stuck.filter(beside(stuck, energy).is_null())
+    return pl.concat([still, stuck.with_columns(pl.col("stretch") + energy.height + 1)])
+
+
+def _drop_stale(sheet: Sheet, stale_after: float, remarks: Remarks) -> None:
+    still = _frozen(sheet, stale_after)
     if still.is_empty():
         return
     numbers = {key: n for n, key in enumerate({each.card_key for each in sheet.devices})}
@@ -171,8 +188,8 @@ def _drop_stale(sheet: Sheet, stale_after: float, remarks: Remarks) -> None:
     marks = still.drop("stretch").with_columns(value=1.0)
     sheet.groups[Reading.STALE, False] = sheet.derive(marks, Reading.STALE)
     remarks.note(
-        "Some readings are left out as stale: the card's energy counter stood still, so its "
-        "exporter was repeating old values. `gputally health` names the cards."
+        "Some readings are left out as stale: the card's energy counter or power stood "
+        "still, so its exporter was repeating old values. `gputally health` names the cards."
     )
 
 

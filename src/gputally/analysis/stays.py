@@ -53,12 +53,12 @@ def stay_of(run: Run, now: float, window: Window | None = None) -> Stay | None:
 
 def label_keys(run: Run) -> set[str]:
     """The Holder.ids that may mean it."""
-    return {run.id, run.raw_id, _pod_of(run) or run.id}
+    return {run.id, run.raw_id, _pod_of(run) or run.sluid or run.id}
 
 
 def names(holder: Holder, run: Run) -> bool:
     if holder.pod is None or holder.id not in (run.id, _pod_of(run)):
-        return holder.job in (run.id, run.raw_id)
+        return holder.job in (run.id, run.raw_id, run.sluid or run.id)
     same_container = None in (holder.container, run.container) or holder.container == run.container
     return same_container and holder.pod_uid in (None, run.raw_id)
 

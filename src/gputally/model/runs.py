@@ -85,6 +85,7 @@ class Run(Struct, kw_only=True, gc=False):
     grants: tuple[Grant, ...] = ()
     asked: tuple[Grant, ...] = ()  # What a run that ended without starting had waited for.
     summary: str | None = None  # Usage stored with the run, still encoded: see Scheduler.
+    sluid: str | None = None  # Slurm's id for one attempt. From 26.05 its cgroup goes by that.
 
     @property
     def key(self) -> tuple[str | None, str, str | None, float | None]:

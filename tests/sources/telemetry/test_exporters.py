@@ -1,12 +1,13 @@
 """Each exporter's names and units. All of the data is simulated."""
 
 import pytest
+from msgspec.structs import replace
 
 from gputally.model.errors import UsageError
 from gputally.model.readings import Hardware, Reading
 from gputally.model.telemetry import Query
 from gputally.sources.telemetry.settings import MappedMetric, TelemetrySettings
-from tests.analysis.simulated import T0, A, Fleet
+from tests.analysis.simulated import T0, A, Fleet, job
 from tests.labs.prometheus import series
 
 GIB = 2**30
@@ -176,3 +177,17 @@ def test_a_site_maps_its_own_exporter():
 def test_wrong_settings_are_refused(wrong):
     with pytest.raises((ValueError, UsageError)):
         wrong()
+
+
+def test_a_cgroup_that_goes_by_its_sluid_is_that_attempts():
+    first, second = (replace(job(), sluid=f"sEKNKTV3WPV50{n}") for n in (0, 1))
+    labels = {"jobid": first.sluid, "instance": "n1:9306"}
+    fleet = Fleet(series("cgroup_cpu_total_seconds", labels, T0, [90 * n for n in range(121)]))
+    assert [host.cpu_seconds for host in fleet.usages(first)[0].hosts] == [3 * 3600]
+    assert fleet.usages(second)[0].hosts == ()
+
+
+def test_a_minor_number_can_be_a_label_under_either_name():
+    for name in ("DCGM_FI_DEV_MINOR_NUMBER", "DCGM_FI_DEV_GPU_MINOR_NUMBER"):
+        [point, *_] = points(one("DCGM_FI_DEV_GPU_UTIL", A | {name: "5"}, 1))
+        assert point.channel.device.minor == 5
