@@ -3,7 +3,8 @@
 from collections.abc import Collection
 
 from gputally.analysis.availability import Availability, Standing
-from gputally.model.fleet import Placement, Pool, Request
+from gputally.model.fleet import Placement, Pool, Request, Stock
+from gputally.model.runs import Sharing
 from gputally.model.units import SECONDS_PER_MINUTE, parse_gib, parse_seconds
 
 _SYNONYMS = {"gpu": "gpus", "cpu": "cpus", "cores": "cpus", "memory": "mem"}
@@ -14,6 +15,7 @@ _RESERVATION_MARGIN_SECONDS = 2 * SECONDS_PER_MINUTE
 def parse_request(text: str) -> Request:
     """Read `gpus=2,cpus=8,mem=64G,time=4h`. Raises ValueError with the remedy."""
     given = {}
+    text = f"gpus={text}" if text.strip().isdecimal() else text
     for item in filter(str.strip, text.lower().split(",")):
         key, equals, value = (part.strip() for part in item.partition("="))
         key = _SYNONYMS.get(key, key)
@@ -39,7 +41,7 @@ def placements(
     node = standing.node
     if (standing.free or 0) < request.gpus or _exceeds(request.cpus, node.cpus_left):
         return []
-    if _exceeds(request.gpus, standing.stock.most_each):
+    if _exceeds(request.gpus, _most_cards(standing.stock)):
         return []
     seconds_clear = _seconds_until_reserved(availability, standing)
     if seconds_clear is not None and (request.seconds or SECONDS_PER_MINUTE) > seconds_clear:
@@ -57,6 +59,13 @@ def placements(
         for pool in pools
         if _admits(pool, request) and not _exceeds(_memory_gib(request, pool), node.mem_left_gib)
     ]
+
+
+def _most_cards(stock: Stock) -> int | None:
+    """Two replicas of a shared card may both be the same card."""
+    # Slurm's MPS has `shares_each`: its units are still whole cards.
+    is_replica = stock.sharing in (Sharing.TIME_SLICING, Sharing.MPS) and not stock.shares_each
+    return 1 if is_replica else stock.most_each
 
 
 def _exceeds(wanted: float | None, limit: float | None) -> bool:

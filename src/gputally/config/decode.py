@@ -10,11 +10,13 @@ from msgspec import Meta, Struct
 from msgspec.structs import FieldInfo
 
 from gputally.config.document import Value
+from gputally.config.settings import Secret
 from gputally.model.errors import UsageError
 from gputally.model.units import parse_amount
 
 S = TypeVar("S", bound=Struct)
 
+_CURLY = tuple("\u201c\u201d\u2018\u2019")  # What a word processor makes of quotes.
 _BOOLEANS = {
     **dict.fromkeys(("true", "yes", "on", "1"), True),
     **dict.fromkeys(("false", "no", "off", "0"), False),
@@ -92,6 +94,8 @@ def _convert(value: Value, wanted: Any, key: str) -> Any:
 
 def _scalar(text: str, wanted: Any) -> Any:
     base, *annotations = get_args(wanted) if get_origin(wanted) is Annotated else (wanted,)
+    if base is not Secret and text.startswith(_CURLY[::2]) and text.endswith(_CURLY[1::2]):
+        text = text[1:-1]
     if get_origin(base) is Literal:
         if text.lower() not in get_args(base):
             raise ValueError(f"{text!r} is not one of {', '.join(get_args(base))}")

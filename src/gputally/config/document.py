@@ -4,6 +4,7 @@ Scalars stay text until a setting's type says what they are, so a partition call
 keeps its name.
 """
 
+import re
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 MAX_VALUES = 200_000  # With aliases expanded.
 MAX_DEPTH = 30
 _MOST_MARKS_FOR_LIBYAML = 2000
+_INDENT = re.compile("^[ \u00a0]+", re.MULTILINE)  # A web page indents with no-break spaces.
 
 
 class Value(Struct):
@@ -30,13 +32,15 @@ def parse_document(text: str, file_name: str) -> dict[str, Value]:
     import yaml
 
     try:
-        root = _compose(text)
+        root = _compose(_INDENT.sub(lambda found: " " * len(found[0]), text))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = "Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else "Mend it."
         # PyYAML's own message quotes the line, which may hold a password.
         raise UsageError(f"{file_name} line {line}: not YAML ({error.problem}). {hint}") from None
-    except (yaml.YAMLError, RecursionError):
+    except RecursionError:
+        raise UsageError(f"{file_name} nests more than {MAX_DEPTH} levels deep.") from None
+    except yaml.YAMLError:
         raise UsageError(f"{file_name} is not YAML. Name the config file.") from None
     content = None if root is None else _Converter(file_name).convert(root, 0).content
     if not isinstance(content, dict | None):

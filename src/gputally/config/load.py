@@ -9,8 +9,9 @@ from msgspec import Struct
 from gputally.config.decode import S, canonical, decode, fields_by_key, nearest
 from gputally.config.document import Value, parse_document
 from gputally.config.settings import Settings
-from gputally.model.encoding import decode_text
+from gputally.model.encoding import file_text
 from gputally.model.errors import UsageError
+from gputally.model.limits import MAX_SIDE_FILE_BYTES
 
 ENV_PREFIX = "GPUTALLY_"
 # Each is typed by the code that uses it, so that `free` need not import that code.
@@ -61,6 +62,8 @@ def load_config(
         name = canonical(key)
         if name in known:
             values[key] = value
+        elif name in sections:
+            raise UsageError(f"{value.place}: {key!r} is given twice. Join the two.")
         elif name in SECTIONS:
             sections[name] = _mapping(key, value)
         elif name in ignored_keys:
@@ -85,7 +88,7 @@ def load_config(
 
 def _find(path: str | None) -> Path | None:
     if named := path or os.environ.get(f"{ENV_PREFIX}CONFIG"):
-        return Path(named).expanduser()
+        return Path(os.path.expanduser(named))  # noqa: PTH111 - Path's own raises for ~nobody
     home = os.environ.get("XDG_CONFIG_HOME") or Path("~/.config").expanduser()
     usual = (Path(home, "gputally/config.yaml"), Path("/etc/gputally/config.yaml"))
     return next((file for file in usual if os.access(file, os.F_OK)), None)
@@ -93,7 +96,8 @@ def _find(path: str | None) -> Path | None:
 
 def _read(file: Path) -> str:
     try:
-        return decode_text(file.read_bytes())
+        with file.open("rb") as opened:
+            return file_text(opened, MAX_SIDE_FILE_BYTES)
     except OSError as error:
         raise UsageError(
             f"Cannot read the config file {file}: {error.strerror}. Name another with --config."
@@ -120,6 +124,8 @@ def _from_options(options: Options) -> dict[str, Value]:
     for name, given in options.items():
         key = canonical(name)
         place = f"--{key}"
+        if given and key == "cluster" and not isinstance(given, str):
+            given = ",".join(given)  # Slurm's own -M takes `a,b`.
         if given:
             content = given if isinstance(given, str) else [Value(place, each) for each in given]
             values[key] = Value(place, content)

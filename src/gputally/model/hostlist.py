@@ -4,44 +4,78 @@ ClusterShell's NodeSet is not used: it sorts, while Slurm pairs per-node details
 order written, and it builds a range before its size can be checked.
 """
 
+import math
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import lru_cache
 from itertools import groupby, product
 
-MAX_HOSTS = 1_000_000
+from gputally.model.errors import UsageError
 
-_PATTERN = re.compile(r"(?:[^\[\],\s]|\[[^\[\]]*\])+")
+MAX_HOSTS = 200_000
+MAX_NAME_CHARACTERS = 255  # As in DNS.
+
+_PATTERN = re.compile(r"(?:[^\[\],\s]++|\[[^\[\]]*+\])++")
 _RANGE = re.compile(r"(\d{1,18})(?:-(\d{1,18}))?")
+_MOST_REMEMBERED = 256  # A server must not keep the long lists that it was asked about.
+
+
+def expand_hosts(text: str, most: int = MAX_HOSTS) -> tuple[str, ...]:
+    """Raise ValueError if the list is malformed or names more than `most`."""
+    hosts = _if_short(text) if len(text) <= MAX_NAME_CHARACTERS else None
+    return hosts if hosts is not None and len(hosts) <= most else _expanded(text, most)
+
+
+expand_hosts.__wrapped__ = expand_hosts  # type: ignore[attr-defined]
+
+
+def hosts_named(text: str, option: str) -> tuple[str, ...]:
+    """The host list that a user gave to `option`."""
+    try:
+        return expand_hosts(text)
+    except ValueError as error:
+        raise UsageError(f"{option}: {error}. Write it like a01,h[01-04].") from None
 
 
 @lru_cache(maxsize=8192)
-def expand_hosts(text: str) -> tuple[str, ...]:
-    """Raise ValueError if the list is malformed or names more than MAX_HOSTS."""
+def _if_short(text: str) -> tuple[str, ...] | None:
+    with suppress(ValueError):
+        return _expanded(text, _MOST_REMEMBERED)
+    return None
+
+
+def _expanded(text: str, most: int) -> tuple[str, ...]:
+    def refusal(why: str) -> ValueError:
+        return ValueError(f"the host list {text[:80]!r} {why}")
+
     if _PATTERN.sub("", text).strip(", \t"):
-        raise ValueError(f"the host list {text[:80]!r} has an unmatched bracket")
+        raise refusal("has an unmatched bracket")
     hosts: list[str] = []
     for pattern in _PATTERN.findall(text):
-        room = MAX_HOSTS - len(hosts)
-        choices = []
-        for position, part in enumerate(re.split(r"[\[\]]", pattern)):
-            choices.append(_numbers(part, room, text) if position % 2 else [part])
-            room //= len(choices[-1])
+        parts = re.split(r"[\[\]]", pattern)
+        try:
+            brackets = [list(map(_span, part.split(","))) for part in parts[1::2]]
+        except ValueError as error:
+            raise refusal(f"has a bad range, {error}") from None
+        digits = sum(max(width for _, width in spans) for spans in brackets)
+        if sum(map(len, parts[::2])) + digits > MAX_NAME_CHARACTERS:
+            raise refusal(f"has a name of more than {MAX_NAME_CHARACTERS} characters")
+        if len(hosts) + math.prod(sum(len(span) for span, _ in each) for each in brackets) > most:
+            raise refusal(f"names more than {most:,} hosts")
+        choices = [[parts[0]]]
+        for spans, after in zip(brackets, parts[2::2], strict=True):
+            choices.append([f"{n:0{width}}{after}" for span, width in spans for n in span])
         hosts += map("".join, product(*choices))
     return tuple(hosts)
 
 
-def _numbers(ranges: str, room: int, text: str) -> list[str]:
-    numbers: list[str] = []
-    for item in ranges.split(","):
-        match = _RANGE.fullmatch(item.strip())
-        if not match or int(match[2] or match[1]) < int(match[1]):
-            raise ValueError(f"the host list {text[:80]!r} has a bad range, {item[:40]!r}")
-        span = range(int(match[1]), int(match[2] or match[1]) + 1)
-        if len(numbers) + len(span) > room:
-            raise ValueError(f"the host list {text[:80]!r} names more than {MAX_HOSTS:,} hosts")
-        numbers += (str(number).zfill(len(match[1])) for number in span)
-    return numbers
+def _span(item: str) -> tuple[range, int]:
+    """Its numbers, and how many digits they are padded to."""
+    match = _RANGE.fullmatch(item.strip())
+    if not match or int(match[2] or match[1]) < int(match[1]):
+        raise ValueError(repr(item[:40]))
+    return range(int(match[1]), int(match[2] or match[1]) + 1), len(match[1])
 
 
 def natural_key(name: str) -> list[str | int]:

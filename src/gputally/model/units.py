@@ -15,14 +15,16 @@ BYTES_PER_MIB = 2**20
 BYTES_PER_GIB = 2**30
 
 _SECONDS = {
-    **dict.fromkeys(("s", "sec", "second", "seconds"), 1),
-    **dict.fromkeys(("m", "min", "minute", "minutes"), SECONDS_PER_MINUTE),
-    **dict.fromkeys(("h", "hr", "hour", "hours"), SECONDS_PER_HOUR),
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), SECONDS_PER_MINUTE),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), SECONDS_PER_HOUR),
     **dict.fromkeys(("d", "day", "days"), SECONDS_PER_DAY),
     **dict.fromkeys(("w", "week", "weeks"), 7 * SECONDS_PER_DAY),
 }
 _GIB = {"k": 2.0**-20, "m": 2.0**-10, "g": 1.0, "t": 2.0**10, "p": 2.0**20}
-_AMOUNT = r"(\d+(?:\.\d+)?)\s*([a-z]+)\s*"
+_NUMBER = r"(\d{1,15}(?:\.\d{1,20})?|\.\d{1,20})"
+_AMOUNT = rf"{_NUMBER}\s*([a-z]++)\s*"
+_CLOCK = re.compile(r"(?:(\d{1,5})-)?(\d{1,5}):(\d\d):(\d\d)")
 
 
 def parse_number(text: str) -> float:
@@ -36,17 +38,19 @@ def parse_number(text: str) -> float:
 
 
 def parse_seconds(text: str) -> float:
-    """Read `90m`, `2 hours` or `1h30m`."""
+    """Read `90m`, `2 hours`, `1h30m` or `1-12:00:00`. `1:30` could be either, and is refused."""
     lowered = text.strip().lower()
-    parts = re.findall(_AMOUNT, lowered)
-    if re.fullmatch(f"(?:{_AMOUNT})+", lowered) and all(unit in _SECONDS for _, unit in parts):
+    if clock := _CLOCK.fullmatch(lowered):
+        lowered = "{}d{}h{}m{}s".format(*clock.groups("0"))
+    parts = re.findall(_AMOUNT, lowered) if re.fullmatch(f"(?:{_AMOUNT})++", lowered) else []
+    if parts and all(unit in _SECONDS for _, unit in parts):
         return sum(float(number) * _SECONDS[unit] for number, unit in parts)
     raise ValueError(f"{text!r} is not a duration; write one like 90m, 12h or 7d")
 
 
 def parse_gib(text: str) -> float:
     """Read `64G`, `10 GB` or `512MiB`. All are powers of 1024, as in Slurm."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgtp])i?b?", text.strip().lower())
+    match = re.fullmatch(rf"{_NUMBER}\s*([kmgtp])i?b?", text.strip().lower())
     if not match:
         raise ValueError(f"{text!r} is not a size; write one like 64G or 512M")
     return float(match[1]) * _GIB[match[2]]

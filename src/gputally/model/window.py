@@ -25,13 +25,16 @@ class Window(Struct, frozen=True):
 def parse_instant(text: str, *, counting_back_from: float) -> float:
     """Read `now`, epoch seconds, an ISO date or time (local without a zone), or a duration."""
     text = text.strip()
+    if re.fullmatch(r"(?:\d|1[0-2]) ?M", text):
+        raise ValueError(f"{text!r} could be minutes or months; write {text[:-1]}m, or days: 30d")
+    duration = re.sub(r"^now ?-| ago$", "", text.lower())  # As sacct and git take it.
     try:
-        if text == "now":
+        if duration == "now":
             instant = counting_back_from
         elif re.fullmatch(r"0|\d{9,}(\.\d+)?", text):
             instant = float(text)
         elif text[-1:].isalpha() and not text.endswith("Z"):
-            instant = max(0.0, counting_back_from - parse_seconds(text))
+            instant = max(0.0, counting_back_from - parse_seconds(duration))
         else:
             instant = datetime.fromisoformat(text).timestamp()
     except (ValueError, OverflowError):

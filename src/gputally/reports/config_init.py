@@ -42,7 +42,7 @@ def initial_config(site: Site) -> str:
         _MAIL,
         _KUBERNETES if "kubernetes" in systems else "",
         _comment(
-            "Each key below is an entry of the rule that it names; docs/rules.md has them all. Any "
+            "Each key below is an entry of the rule that it names; the manual lists them all. Any "
             "entry can be narrowed with cluster, partitions, groups (accounts or namespaces), "
             "selector (pod labels) and excluded_users, and copied to admin_emails."
         ),
@@ -61,7 +61,7 @@ def _comment(*paragraphs: str) -> str:
 def _described(snapshot: Snapshot) -> list[str]:
     models: Counter[str] = Counter()
     for stock in (stock for node in snapshot.nodes for stock in node.stocks):
-        models[stock.model or "GPU"] += stock.total
+        models[stock.model or "untyped"] += stock.total
     offer = ", ".join(f"{count:,} {model}" for model, count in models.most_common()) or "no GPUs"
     nodes = counted(sum(bool(node.stocks) for node in snapshot.nodes), "node")
     return [f"Found {snapshot.cluster or 'a cluster'} ({snapshot.system}): {offer} on {nodes}."]

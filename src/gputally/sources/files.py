@@ -3,14 +3,19 @@
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from gputally.model.encoding import file_text
 from gputally.model.limits import MAX_SIDE_FILE_BYTES
 
 
+def open_file(path: str | Path) -> BinaryIO:
+    return Path(os.path.expanduser(path)).open("rb")  # noqa: PTH111 - Path's own raises for ~nobody
+
+
 def read_text(path: str | Path, max_bytes: int = MAX_SIDE_FILE_BYTES) -> str:
     """Raises OSError, whose `strerror` is the cause."""
-    with open(os.path.expanduser(path), "rb") as file:  # noqa: PTH111, PTH123 - Path's raises on ~x
+    with open_file(path) as file:
         return file_text(file, max_bytes)
 
 

@@ -1,5 +1,7 @@
 """The recording format: the sources' raw replies in one JSON document."""
 
+import re
+
 import msgspec
 from msgspec import Struct
 
@@ -10,7 +12,8 @@ from gputally.model.scheduler import Reply
 from gputally.model.window import Window
 
 FORMAT_VERSION = 1
-_MARK = "gputally_recording"
+_OPENING = re.compile(r"\s*\{")
+_MARK = re.compile(r'"gputally_recording"\s*:')
 
 
 class _Header(Struct):
@@ -34,7 +37,7 @@ def encode_recording(recording: Recording) -> bytes:
 
 def parse_recording(text: str, origin: str) -> Recording | None:
     """None if the text is something else."""
-    if not text.lstrip().startswith("{") or f'"{_MARK}":' not in text:
+    if not _OPENING.match(text) or not _MARK.search(text):
         return None
     try:
         version = msgspec.json.decode(text, type=_Header).gputally_recording

@@ -1,26 +1,24 @@
 """The one reader of saved input. A file's kind is found from its content, never its name."""
 
-import gzip
-import io
+import os
+import stat
 import sys
 import time
-import zlib
 from collections.abc import Iterable
 from importlib import import_module
-from pathlib import Path
 
 from msgspec import Struct
 
-from gputally.model.encoding import decode_text
+from gputally.model.encoding import file_text
 from gputally.model.errors import SourceError
+from gputally.model.limits import MAX_FILE_BYTES
 from gputally.model.remarks import Remarks
 from gputally.model.scheduler import Reply
-from gputally.model.units import BYTES_PER_GIB
+from gputally.sources.files import open_file
+from gputally.sources.pasted import outputs_in
 from gputally.sources.recording import Recording, parse_recording
 
-MAX_FILE_BYTES = 4 * BYTES_PER_GIB  # After decompression.
 _SOURCES = ("slurm", "kubernetes", "telemetry")
-_GZIP_MAGIC = b"\x1f\x8b"
 
 
 class Saved(Struct):
@@ -29,12 +27,14 @@ class Saved(Struct):
 
 
 def read_saved(paths: Iterable[str], fields: str | None, remarks: Remarks) -> Saved:
-    """An unreadable file is a problem, unless no file at all could be read."""
+    """An unreadable file, or part of one, is a problem, unless nothing at all could be read."""
     saved = Saved()
     failures = []
     for path in paths:
+        origin = "standard input" if path == "-" else path
         try:
-            _add(saved, path, fields)
+            text, saved_at = _read(path, origin)
+            failures += add_text(saved, text, origin, fields, saved_at)
         except SourceError as error:
             failures.append(str(error))
     if failures and not (saved.replies or saved.recordings):
@@ -44,57 +44,54 @@ def read_saved(paths: Iterable[str], fields: str | None, remarks: Remarks) -> Sa
     return saved
 
 
-def _add(saved: Saved, path: str, fields: str | None) -> None:
-    origin = "standard input" if path == "-" else path
-    text, saved_at = _read(path, origin)
-    if recording := parse_recording(text, origin):
-        saved.recordings.append(recording)
-        saved.replies += recording.replies
-        return
-    for reply in _recognize(text, origin, fields):
-        reply.taken_at = reply.taken_at or saved_at
-        saved.replies.append(reply)
+def add_text(
+    saved: Saved, text: str, origin: str, fields: str | None, saved_at: float
+) -> list[str]:
+    """Returns why parts of it could not be read."""
+    outputs = outputs_in(text)
+    if not outputs:
+        return [f"{origin} is empty. Save the command's output again."]
+    expected = sum(not each.is_prose for each in outputs)
+    failures = []
+    for number, output in enumerate(outputs, 1):
+        alone = expected <= 1 and (not output.is_prose or not expected)
+        name = origin if alone else f"{origin} (part {number})"
+        try:
+            if recording := parse_recording(output.text, name):
+                saved.recordings.append(recording)
+                saved.replies += recording.replies
+                continue
+            # With --fields, any words would pass for a table.
+            for reply in _recognize(output.text, name, fields, words=output.is_prose and not alone):
+                reply.taken_at = reply.taken_at or saved_at
+                saved.replies.append(reply)
+        except SourceError as error:
+            failures.append(str(error))
+    return failures
 
 
-def _recognize(text: str, origin: str, fields: str | None) -> list[Reply]:
-    if not text.strip():
-        raise SourceError(f"{origin} is empty. Save the command's output again.")
+def _recognize(text: str, origin: str, fields: str | None, *, words: bool) -> list[Reply]:
+    """`words`: it may be no output at all."""
     for source in _SOURCES:
         replies: list[Reply] = import_module(f"gputally.sources.{source}.saved").recognize(
             text, origin
         )
         if replies:
             return replies
-    from gputally.sources.slurm.saved import recognize_headerless
+    from gputally.sources.slurm.saved import has_rows, recognize_headerless
 
-    return [recognize_headerless(text, origin, fields)]
+    return [] if words and not has_rows(text) else [recognize_headerless(text, origin, fields)]
 
 
 def _read(path: str, origin: str) -> tuple[str, float]:
     try:
-        file = Path(path).expanduser()
-        raw = sys.stdin.buffer.read() if path == "-" else file.read_bytes()
-        saved_at = file.stat().st_mtime if path != "-" and file.is_file() else time.time()
+        if path == "-":
+            return file_text(sys.stdin.buffer, MAX_FILE_BYTES), time.time()
+        with open_file(path) as file:
+            status = os.fstat(file.fileno())
+            saved_at = status.st_mtime if stat.S_ISREG(status.st_mode) else time.time()
+            return file_text(file, MAX_FILE_BYTES), saved_at
     except OSError as error:
-        raise SourceError(f"Cannot read {origin}: {error.strerror}. Check --from.") from None
-    if raw.startswith(_GZIP_MAGIC):
-        try:
-            raw = _unzip(raw, origin)
-        except (OSError, EOFError, zlib.error) as error:
-            raise SourceError(
-                f"{origin} is a damaged gzip file ({error}). Copy it again."
-            ) from None
-    text = decode_text(raw)
-    return text if "\n" in text else text.replace("\r", "\n"), saved_at
-
-
-def _unzip(raw: bytes, origin: str) -> bytes:
-    out = io.BytesIO()
-    with gzip.GzipFile(fileobj=io.BytesIO(raw)) as file:
-        while chunk := file.read(2**24):
-            if out.write(chunk) and out.tell() > MAX_FILE_BYTES:
-                raise SourceError(
-                    f"{origin} unpacks to more than {MAX_FILE_BYTES // BYTES_PER_GIB} GiB. "
-                    "Save a shorter window."
-                )
-    return out.getvalue()
+        raise SourceError(
+            f"Cannot read {origin}: {error.strerror}. Check --from, or save it again as plain text."
+        ) from None

@@ -199,3 +199,9 @@ def test_filters(ask):
     mistyped = ask("free", "-p", "gpus", saved=[text])
     assert mistyped.status == 2
     assert "'gpu'" in mistyped.stderr
+
+
+@pytest.mark.parametrize("state", ["reboot", "boot^", "npc", "perfctrs"])
+def test_sinfo_states_that_take_no_jobs(ask, state):
+    text = f"NODELIST|STATE|GRES|GRES_USED\nn1|{state}|gpu:4|gpu:0\n"
+    assert ask("free", saved=[text]).total("nodes")["unavailable"] == 4

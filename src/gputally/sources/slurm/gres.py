@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from gputally.model.catalogue import mig_profile, mig_share
 from gputally.model.hostlist import expand_hosts
+from gputally.model.limits import MAX_GPUS_ON_NODE
 from gputally.model.runs import Grant, Sharing
 from gputally.sources.slurm.values import gib, is_unset, scaled
 
@@ -73,7 +74,12 @@ def parse_gres(text: str) -> tuple[Gres, ...]:
 
 def _indexes(detail: str) -> tuple[int, ...]:
     found = _INDEXES.search(detail)
-    return tuple(map(int, expand_hosts(f"[{found[1]}]"))) if found else ()
+    try:
+        return tuple(map(int, expand_hosts(f"[{found[1]}]", MAX_GPUS_ON_NODE))) if found else ()
+    except ValueError:
+        raise ValueError(
+            f"{detail[:60]!r} is not a list of at most {MAX_GPUS_ON_NODE:,} indexes"
+        ) from None
 
 
 def tres_values(text: str) -> dict[str, str]:

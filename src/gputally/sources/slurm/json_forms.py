@@ -19,6 +19,9 @@ Item = dict[str, Any]
 
 _NO_VALUE = 0xFFFFFFFE  # And above: how the oldest versions write unset and unlimited.
 
+# The database stores these in place of a base state, so such a record starts with PENDING.
+_ENDS_AN_ATTEMPT = ("REQUEUED", "RESIZING", "REVOKED")
+
 _NODE = {
     "nodelist": "name",
     "gres": "gres",
@@ -88,7 +91,9 @@ class Document:
         self._remarks = remarks
         try:
             self._root = msgspec.json.decode(reply.text, type=dict[str, Any])
-        except (msgspec.DecodeError, RecursionError) as error:
+        except RecursionError:
+            raise SourceError(f"{reply.origin} nests too deep to be Slurm's JSON.") from None
+        except msgspec.DecodeError as error:
             raise SourceError(
                 f"{reply.origin} is not whole JSON ({error}). Save it again."
             ) from None
@@ -105,7 +110,11 @@ class Document:
 
     @property
     def is_history(self) -> bool:
-        return any("time" in job or "steps" in job for job in self._items("jobs"))
+        """A list of no jobs must not pass for an empty queue."""
+        if jobs := self._items("jobs"):
+            return any("time" in job or "steps" in job for job in jobs)
+        plugin, command = (_text(self._root, f"meta.{key}") for key in ("plugin.type", "command"))
+        return "db" in plugin or command.partition(",")[0].endswith("sacct")
 
     def nodes(self) -> list[Fields]:
         return [*self._each("nodes", _node), *self._each("sinfo", _node_group)]
@@ -207,11 +216,16 @@ def _job_id(item: Item, paths: dict[str, str], tasks: str) -> str:
     return display_id(fields)
 
 
+def _state(item: Item, path: str, telling_flags: tuple[str, ...]) -> str:
+    """From v0.0.40 a state is a list: the base state, and then flags."""
+    states = _text(item, path).split(",")
+    return next((flag for flag in telling_flags if flag in states), states[0])
+
+
 def _queued_job(item: Item) -> list[Fields]:
     paths = {"arrayjobid": "array_job_id", "arraytaskid": "array_task_id"}
     paths |= {"hetjobid": "het_job_id", "hetjoboffset": "het_job_offset"}
-    states = _text(item, "job_state").split(",")
-    state = "COMPLETING" if "COMPLETING" in states else states[0]
+    state = _state(item, "job_state", ("COMPLETING",))
     job_id = _job_id(item, paths, "array_task_string")
     return [_fields(item, _QUEUED_JOB) | {"jobid": job_id, "state": state}]
 
@@ -221,7 +235,7 @@ def _accounted_job(item: Item) -> list[Fields]:
     paths |= {"hetjobid": "het.job_id", "hetjoboffset": "het.job_offset"}
     job = _fields(item, _ACCOUNTED_JOB) | {
         "jobid": _job_id(item, paths, "array.task"),
-        "state": _text(item, "state.current").partition(",")[0],
+        "state": _state(item, "state.current", _ENDS_AN_ATTEMPT),
         "alloctres": _tres(item, "tres.allocated"),
         "reqtres": _tres(item, "tres.requested"),
     }

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from gputally.model.catalogue import mig_profile, mig_share
 from gputally.model.fleet import Node, Stock
+from gputally.model.limits import MAX_GPUS_ON_NODE
 from gputally.model.remarks import Remarks
 from gputally.model.runs import Sharing
 from gputally.sources.slurm import values
@@ -27,6 +28,8 @@ _TAKES_NO_JOBS = {
     "FUTURE": "not yet in service",
     "UNKNOWN": "state unknown",
     "ERROR": "error",
+    "PERFCTRS": "its network counters are in use",
+    "REBOOT": "rebooting",  # sinfo's word, which also hides DOWN and DRAIN.
 }
 _SINFO_MARKS = {
     "*": "NOT_RESPONDING",
@@ -49,13 +52,13 @@ _SINFO_WORDS = {
     "FUTR": "FUTURE",
     "UNK": "UNKNOWN",
     "BLOCK": "BLOCKED",
+    "BOOT": "REBOOT",
+    "NPC": "PERFCTRS",
     "NO_RESPOND": "NOT_RESPONDING",
 }
 KNOWN_STATES = frozenset(
     {*_TAKES_NO_JOBS, *_SINFO_MARKS.values(), *_SINFO_WORDS.values()}
-    | set(
-        "IDLE MIX MIXED COMP COMPLETING PLND BOOT REBOOT POW_UP POW_DN CLOUD NPC PERFCTRS".split()
-    )
+    | set("IDLE MIX MIXED COMP COMPLETING PLND POW_UP POW_DN CLOUD".split())
 )
 
 
@@ -163,6 +166,8 @@ def _stocks(
     for gres in entries:
         if gres.name == GPU and gres.count:
             totals[gres.model] += gres.count
+    if totals.total() > MAX_GPUS_ON_NODE:
+        raise ValueError(f"{configured[:60]!r} is more than {MAX_GPUS_ON_NODE:,} GPUs")
     in_use = parse_gres(used) if used else _use_from_tres(entries, configured_tres, allocated_tres)
     stocks = []
     for model, total in totals.items():

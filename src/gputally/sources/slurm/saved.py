@@ -1,13 +1,17 @@
 """Knows Slurm's saved output by its content."""
 
 import re
+from collections import Counter, defaultdict
+from itertools import pairwise
 
 from gputally.model.errors import SourceError
 from gputally.model.scheduler import Reply
+from gputally.sources.pasted import first_lines
+from gputally.sources.slurm.gaps import GOOD_COMMANDS
 from gputally.sources.slurm.nodes import KNOWN_STATES, state_flags
+from gputally.sources.slurm.spreadsheet import with_iso_times
 from gputally.sources.slurm.tabular import BLANKS, JOB_ID, column_names
 
-_LINES_SEARCHED = 30  # A prompt or a title may stand above the output.
 _SHOWN = {
     "NodeName=": "nodes",
     "PartitionName=": "partitions",
@@ -17,7 +21,14 @@ _SHOWN = {
     "No jobs in the system": "jobs",
     "Configuration data as of": "config",
 }
-_JSON_LIST = re.compile(r'"(?:nodes|sinfo|jobs|partitions)"\s*:\s*\[')
+_TIMED = ("jobs", "reservations")
+_STARTS = "|".join(map(re.escape, _SHOWN))
+_SHOWN_START = re.compile(rf"^(?={_STARTS})", re.MULTILINE)
+_JSON_LIST = re.compile(r'"(?:nodes|sinfo|jobs|partitions)"\s*:\s*\[|"errors"\s*:\s*\[\s*\{')
+_OTHERS_JSON = re.compile(r'"(?:apiVersion|resultType)"\s*:')
+# A header has no digit, and nearly every other line has one.
+_MAYBE_HEADER = re.compile(r"\n([^\d\n]{9,5000})$", re.MULTILINE)
+_CLUSTER = re.compile(r"\nCLUSTER: (\S+)")
 _SQUEUE_ONLY = frozenset(
     (
         "jobarrayid st nodelistreason tresalloc trespernode tresperjob timeleft timeused time "
@@ -31,28 +42,79 @@ _COMMON = frozenset(
     ).split()
 )
 _GOOD_FILE = (
-    "Save `scontrol -a -d show node`, `scontrol -a -d show job` or `sacct -a -X -D -P -o ALL`, "
-    "or use `gputally record`."
+    f"Save `{GOOD_COMMANDS['sinfo']}`, `{GOOD_COMMANDS['queue']}` or "
+    f"`{GOOD_COMMANDS['history']}`, or use `gputally record`."
 )
 
 
 def recognize(text: str, origin: str) -> list[Reply]:
-    if text.lstrip().startswith("{"):
-        ours = _JSON_LIST.search(text) and '"apiVersion"' not in text and '"resultType"' not in text
+    lines = first_lines(text)
+    if "".join(lines).lstrip().startswith("{"):
+        ours = _JSON_LIST.search(text) and not _OTHERS_JSON.search(text)
         return [_reply("json", text, origin)] if ours else []
-    lines = _first_lines(text)
-    if any(line.startswith(tuple(_SHOWN)) for line in lines):
-        # The output of several `scontrol show` commands may share a file.
-        kinds = {kind for start, kind in _SHOWN.items() if f"\n{start}" in f"\n{text}"}
-        return [_reply(kind, _only(text, kind), origin) for kind in sorted(kinds)]
     for number, line in enumerate(lines):
-        if details := _header(line):
-            return [_table(text, origin, details | {"skip": str(number + 1)})]
+        if line.lstrip().startswith(tuple(_SHOWN)):
+            return _joined(text.split("\n", number)[-1].lstrip(), origin, None)
+        if _header(line):
+            return _joined(text, origin, line)
     return []
 
 
+def has_rows(text: str) -> bool:
+    """Whether it is more than a title: something in it is laid out as output is."""
+    return any(line.count("|") > 1 or "gpu:" in line for line in first_lines(text))
+
+
+def _joined(text: str, origin: str, header: str | None) -> list[Reply]:
+    """Several commands' output may share a file. `header` is the first one's, if it is a table."""
+    pieces = _CLUSTER.split("\n" + text) if "CLUSTER: " in text else []
+    if len(set(pieces[1::2])) > 1:  # `-M all`. Ids and node names repeat between clusters.
+        replies = _joined(pieces[0], origin, None)
+        for cluster, piece in zip(pieces[1::2], pieces[2::2], strict=True):
+            for reply in _joined(piece, f"{origin} (cluster {cluster})", None):
+                reply.cluster = cluster
+                replies.append(reply)
+        return replies
+    start = text.index(header) if header else 0
+    cuts = [(0, header)]
+    for found in _MAYBE_HEADER.finditer(text, start):
+        if found[1] != cuts[-1][1] and _header(found[1]):
+            cuts.append((found.start(1), found[1]))
+    replies = []
+    for (start, its_header), (end, _) in pairwise([*cuts, (len(text), None)]):
+        name = f"{origin} (from line {text.count(chr(10), 0, start) + 1})" if start else origin
+        replies += _table_and_records(text[start:end], name, its_header)
+    return replies
+
+
+def _table_and_records(text: str, origin: str, header: str | None) -> list[Reply]:
+    if header is None:
+        return _records(text, origin)
+    at = text.index(header)
+    details = (_header(header) or {}) | {"skip": str(text.count("\n", 0, at) + 1)}
+    # A job's name can imitate the start of a record, but not the end of the whole output.
+    last = text[-200_000:].rstrip().rpartition("\n")[2]
+    ends_shown = last.startswith(tuple(_SHOWN)) or re.match(r" +\w+ ?=", last)
+    if ends_shown and (shown := _SHOWN_START.search(text, at)):
+        cut = shown.start()
+        return [_table(text[:cut], origin, details), *_records(text[cut:], origin)]
+    return [_table(text, origin, details)]
+
+
+def _records(text: str, origin: str) -> list[Reply]:
+    kinds: defaultdict[str, list[str]] = defaultdict(list)
+    for piece in _SHOWN_START.split(text)[1:]:
+        kind = next(kind for start, kind in _SHOWN.items() if piece.startswith(start))
+        kinds[kind].append(piece)
+    texts = {kind: "".join(pieces) for kind, pieces in sorted(kinds.items())}
+    return [
+        _reply(kind, with_iso_times(own, origin) if kind in _TIMED else own, origin)
+        for kind, own in texts.items()
+    ]
+
+
 def recognize_headerless(text: str, origin: str, fields: str | None) -> Reply:
-    lines = [line for line in _first_lines(text) if line.strip()]
+    lines = [line for line in first_lines(text) if line.strip()]
     delimiter = (
         _delimiter(lines[0], len(fields.split(",")) if fields else None) if lines else BLANKS
     )
@@ -78,19 +140,8 @@ def recognize_headerless(text: str, origin: str, fields: str | None) -> Reply:
     return _table(text, origin, details)
 
 
-def _first_lines(text: str) -> list[str]:
-    return [line.rstrip("\r") for line in text[:200_000].split("\n")[:_LINES_SEARCHED]]
-
-
 def _reply(kind: str, text: str, origin: str, details: dict[str, str] | None = None) -> Reply:
     return Reply(source="slurm", kind=kind, text=text, origin=origin, details=details or {})
-
-
-def _only(text: str, kind: str) -> str:
-    starts = "|".join(map(re.escape, _SHOWN))
-    pieces = re.split(rf"^(?=(?:{starts}))", text.replace("\r\n", "\n"), flags=re.M)
-    own = tuple(start for start, its_kind in _SHOWN.items() if its_kind == kind)
-    return "".join(piece for piece in pieces if piece.startswith(own))
 
 
 def _table(text: str, origin: str, details: dict[str, str]) -> Reply:
@@ -121,7 +172,7 @@ def _header(line: str) -> dict[str, str] | None:
         or not names & {"jobid", "jobidraw", "nodelist", "nodehost"}
     ):
         return None
-    if len(names) < 2 or any(cell[:1].isdigit() for cell in written):
+    if len(names) < 2 or any(cell[:1].isdigit() or "=" in cell for cell in written):
         return None
     return {"fields": ",".join(written), "delimiter": delimiter, "closed": "1" * closed}
 
@@ -134,13 +185,18 @@ def _delimiter(line: str, columns: int | None) -> str:
     for mark in ("\t", ";", "\x1f", ","):
         count = line.count(mark)
         # GRES and TRES hold commas, so a comma is a delimiter only in a header or by exact count.
-        if count and (mark != "," or (count + 1 == columns if columns else _is_comma_header(line))):
+        if count and (mark != "," or (count + 1 == columns if columns else _is_header(line, mark))):
             return mark
+    # Any other --delimiter: the mark that Slurm's own values do not hold.
+    others = Counter(re.findall(r"[~^@#!&$]+", line))
+    for mark, count in others.most_common(1):
+        if count + 1 == columns or (count == columns if columns else _is_header(line, mark)):
+            return str(mark)
     return BLANKS
 
 
-def _is_comma_header(line: str) -> bool:
-    return len(_COMMON.intersection(column_names(line.split(",")))) > 1 and "=" not in line
+def _is_header(line: str, mark: str) -> bool:
+    return len(_COMMON.intersection(column_names(line.split(mark)))) > 1 and "=" not in line
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

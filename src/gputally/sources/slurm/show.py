@@ -23,8 +23,8 @@ JOB_KEYS = (
 
 # In a node's record, free text comes last, and may look like any key.
 _NODE_FREE_TEXT = re.compile(r"\s(?:Reason|Comment|Extra)=")
-_REASON = re.compile(r"\sReason=(.*?)(?: \[[^\[\]]*@[^\[\]]*\]|\s+(?:Comment|Extra)=|\Z)", re.S)
-_JOB_NAME = re.compile(r"JobName=(.*?)\s+UserId=\S*\(\d+\) GroupId=", re.S)
+_REASON = re.compile(r"\sReason=(.*?)(?: \[[^\[\]]*@[^\[\]]*\]|\s(?:Comment|Extra)=|\Z)", re.S)
+_AFTER_JOB_NAME = re.compile(r"\sUserId=\S*\(\d+\) GroupId=")
 _DETAIL = re.compile(r"\sNodes=(\S+) CPU_IDs=\S* Mem=\S* GRES(?:_IDX)?=(\S*)")
 
 
@@ -65,11 +65,10 @@ def job_fields(text: str) -> list[dict[str, str]]:
     """For saved text alone. Live, squeue says who the jobs are, because a name can forge these."""
     jobs = []
     for record in split_records(text, "JobId"):
-        name = _JOB_NAME.search(record)
-        if name:
-            record = record[: name.start()] + record[name.end(1) :]
-        fields = fields_of(record, JOB_KEYS)
-        fields["name"] = name[1] if name else ""
+        before, _, rest = record.partition("JobName=")
+        after = _AFTER_JOB_NAME.search(rest)
+        fields = fields_of(before + rest[after.start() :] if after else record, JOB_KEYS)
+        fields["name"] = rest[: after.start()].rstrip() if after else ""
         fields["user"] = fields.get("user", "").partition("(")[0]
         fields["jobidraw"] = fields["jobid"]
         fields["jobid"] = display_id(fields)
@@ -91,7 +90,8 @@ def job_details(text: str, names: Iterable[str | None]) -> dict[str, list[tuple[
 
     `names` are the jobs' true names. Those that could pass for more than a name are taken out.
     """
-    for name in sorted({name for name in names if name and "=" in name}, key=len, reverse=True):
+    forgeries = {name for name in names if name and ("Nodes=" in name or "JobId=" in name)}
+    for name in sorted(forgeries, key=len, reverse=True):
         for ending in ("\n   UserId=", " UserId="):
             text = text.replace(f" JobName={name}{ending}", f" JobName={ending}")
     details: dict[str, list[tuple[str, str]]] = {}
@@ -115,5 +115,5 @@ def write_details(details: dict[str, list[tuple[str, str]]]) -> str:
 
 def config_value(text: str, key: str) -> str | None:
     """From `scontrol show config` or slurm.conf."""
-    found = re.search(rf"^\s*{key}\s*=\s*([^\s#]+)", text, re.M | re.I)
+    found = re.search(rf"^[ \t]*{key}[ \t]*=[ \t]*([^\s#]+)", text, re.M | re.I)
     return found[1] if found else None

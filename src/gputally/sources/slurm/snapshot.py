@@ -53,13 +53,6 @@ class _Reading:
             self._sinfo.append(
                 (reply.origin, [dict(zip(table.columns, r, strict=True)) for r in rows])
             )
-            if "gres" not in table:
-                remarks.note(
-                    f"{reply.origin} has no GRES column, so its GPUs are unknown. Save "
-                    "`scontrol -a -d show node` instead."
-                )
-            elif "state" not in table:
-                remarks.note(f"{reply.origin} has no STATE column: a free GPU's node may be down.")
         for reply in self._of("viewer"):
             self.viewer = access.Viewer(
                 reply.details.get("user"),

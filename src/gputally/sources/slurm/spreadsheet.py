@@ -15,6 +15,9 @@ _GROUPED = re.compile(r"\d{1,3}(?:[,' \u00a0\u202f]\d{3})+")
 _POINT_ZERO = re.compile(r"(\d+)\.00?")
 _YEAR_LAST = re.compile(r"(\d\d?)([/.-])(\d\d?)\2(\d{4}|\d\d)(?:[ T,]+(.*))?")
 _SERIAL = re.compile(r"[3-6]\d{4}(?:[.,]\d+)?")  # Days since 1899: the years 1982 to 2091.
+_SHOWN_TIME = re.compile(
+    r"( (?:Submit|Eligible|Start|End)Time=)([^=\n]{1,40}?)(?= \w+=| *$)", re.MULTILINE
+)
 _SERIAL_ZERO = datetime.fromisoformat("1899-12-30")
 _DAYS = ("%Y-%m-%d", "%Y/%m/%d", "%d %b %Y", "%d-%b-%Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y")
 _CLOCKS = (" %H:%M:%S", " %H:%M", " %I:%M:%S %p", " %I:%M %p", "-%H:%M:%S", "")
@@ -36,6 +39,16 @@ def restore(columns: dict[str, list[str]], origin: str) -> None:
             columns[name] = [plain_count(text) if user else text for text, user in pairs]
 
 
+def with_iso_times(records: str, origin: str) -> str:
+    """In `scontrol show`'s records, a time with a blank in it would be read only up to there."""
+    odd = {found[2] for found in _SHOWN_TIME.finditer(records) if _is_odd_time(found[2])}
+    day_first = _is_day_first(odd, origin)
+    times = {text: iso_time(text, day_first=day_first).replace(" ", "_") for text in odd}
+    if not times:
+        return records
+    return _SHOWN_TIME.sub(lambda found: found[1] + times.get(found[2], found[2]), records)
+
+
 def _convert(columns: dict[str, list[str]], name: str, converted: dict[str, str]) -> None:
     if name in columns and converted:
         columns[name] = [converted.get(text, text) for text in columns[name]]
@@ -50,7 +63,7 @@ def plain_count(text: str) -> str:
 
 
 def _is_odd_time(text: str) -> bool:
-    usual = text[10:11] == "T" or (text.isdecimal() and len(text) != 5)
+    usual = text[10:11] == "T" or (text.isdecimal() and len(text) not in (5, 8, 14))
     return not usual and any(map(str.isdigit, text))
 
 
@@ -71,7 +84,7 @@ def iso_time(text: str, *, day_first: bool) -> str:
     if _SERIAL.fullmatch(text):
         seconds = round(timedelta(float(text.replace(",", "."))).total_seconds())
         return (_SERIAL_ZERO + timedelta(seconds=seconds)).isoformat()
-    written = text
+    written = re.sub(r"^(20\d{6})(\d{6})$", r"\1T\2", text)
     if found := _YEAR_LAST.fullmatch(text):
         day, month = (found[1], found[3]) if day_first else (found[3], found[1])
         year = found[4] if len(found[4]) == 4 else f"20{found[4]}"
@@ -79,6 +92,6 @@ def iso_time(text: str, *, day_first: bool) -> str:
     with suppress(ValueError):
         return datetime.fromisoformat(written).isoformat()
     for layout in _LAYOUTS:
-        with suppress(ValueError):
+        with suppress(ValueError, OverflowError):
             return datetime.strptime(written, layout).astimezone().isoformat()
     return plain_count(text)  # Epoch seconds, perhaps with separators.

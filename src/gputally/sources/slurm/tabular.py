@@ -12,19 +12,21 @@ from contextlib import suppress
 from gputally.model.errors import SourceError
 from gputally.model.remarks import Remarks
 from gputally.model.scheduler import Reply
-from gputally.sources.slurm import spreadsheet, values
+from gputally.sources.slurm import gaps, spreadsheet, values
 from gputally.sources.slurm.gres import parse_gres, parse_tres
 from gputally.sources.slurm.records import Records, field_name
 
 BLANKS = " "  # As a delimiter: any run of white space.
 JOB_ID = re.compile(r"\d+(?:_\d+|_\[[\d,%:.-]+\]?|\+\d+)?(?:\.[\w.+-]+)?")
 
-_MAX_LINES_IN_RECORD = 200
+MAX_LINES_IN_RECORD = 200
+MAX_LINE_CHARACTERS = 4_000_000  # Slurm keeps at most 64 KiB of a comment.
 _PART_BYTES = 2**19
 _FREE_TEXT = (
     "name reason nodelist comment submitline command workdir admincomment systemcomment "
     "constraints feature extra os"
 ).split()
+_TRES_KEY = re.compile(r"(?:billing|cpu|mem|node|energy|vmem|pages|\w+/[\w:.-]+)(?==)")
 
 
 def _matching(pattern: str) -> Callable[[str], None]:
@@ -56,6 +58,7 @@ _CHECKS: dict[str, Callable[[str], object]] = {
     **dict.fromkeys(("gres", "gresused"), parse_gres),
     **dict.fromkeys(("user", "account", "partition", "qos", "cluster"), _matching(r"\S*")),
     "state": _matching(r"[A-Za-z_+*~#!%$@^-]+(?: by \d+\+?)?"),
+    "nodelist": _matching(r"\(.*|None assigned|[^\s:=]*"),
     "exitcode": _matching(r"(?:\d+:\d+)?"),
 }
 
@@ -75,6 +78,8 @@ def read_table(reply: Reply, remarks: Remarks) -> Records:
         return _exact(reply, names, delimiter)
     rows = list(_Lines(reply, names, delimiter, remarks).rows())
     columns = {name: [row[place] for row in rows] for place, name in _first_places(names)}
+    gaps.note_missing(columns, reply, remarks)
+    gaps.blank_cut(columns, reply, remarks, aligned=delimiter == BLANKS)
     spreadsheet.restore(columns, reply.origin)
     return Records(columns, len(rows), reply.origin)
 
@@ -129,7 +134,7 @@ def _exact(reply: Reply, names: list[str], delimiter: str) -> Records:
 
 class _Lines:
     def __init__(self, reply: Reply, names: list[str], delimiter: str, remarks: Remarks) -> None:
-        self._origin = reply.origin
+        self._reply = reply
         self._names = names
         self._delimiter = delimiter
         self._remarks = remarks
@@ -137,6 +142,7 @@ class _Lines:
         self._first = int(reply.details.get("skip", 0))
         self._header = self._lines[self._first - 1] if self._first else None
         self._closed = bool(reply.details.get("closed"))  # Each record ends with a delimiter.
+        self._dashes = "".join(self._lines[self._first : self._first + 1]).startswith("--")
         self._spans = self._column_spans()
         # Slurm never quotes, and a job's name may start with a quote. A spreadsheet does quote.
         self._quoted = delimiter in ",;\t" or self._lines[max(0, self._first - 1)].count('"') > 2
@@ -144,32 +150,40 @@ class _Lines:
 
     def rows(self) -> Iterator[list[str]]:
         last: list[str] | None = None
-        number = self._first
+        number = last_at = self._first
         while number < len(self._lines):
             line = self._lines[number]
-            if self._is_furniture(line):
-                number += 1
-                continue
-            row, used = self._record_at(number)
-            if row:
-                yield from [last] if last else []
-                last = row
-            elif last and self._continues_last_field(line):
-                last[-1] += "\n" + line
-            else:
-                self._remarks.problem(
-                    "slurm",
-                    f"{self._origin} line {number + 1} is left out: it does not hold the "
-                    f"{len(self._names)} fields that were expected.",
-                )
+            used = 1
+            if len(line) > MAX_LINE_CHARACTERS:
+                self._leave_out(number, f"it is longer than {MAX_LINE_CHARACTERS:,} characters.")
+            elif not self._is_furniture(line):
+                row, used = self._record_at(number)
+                if row:
+                    yield from [last] if last else []
+                    last, last_at = row, number
+                elif last and number - last_at < MAX_LINES_IN_RECORD and self._continues(line):
+                    last[-1] += "\n" + line
+                else:
+                    self._leave_out(number, self._misfit(line))
             number += used
         yield from [last] if last else []
+
+    def _leave_out(self, number: int, why: str) -> None:
+        self._remarks.problem("slurm", f"{self._reply.origin} line {number + 1} is left out: {why}")
+
+    def _misfit(self, line: str) -> str:
+        full = [] if self._dashes or line[:1].isspace() else self._overrun(line)
+        if cut := [name for name in full if name in _CHECKS]:
+            return f"its {cut[0]} is cut short by the next column. {gaps.remedy(self._reply)}"
+        said = f"it does not hold the {len(self._names)} fields that were expected."
+        return f"{said} {gaps.remedy(self._reply)}" if self._delimiter in (BLANKS, ",") else said
 
     def _is_furniture(self, line: str) -> bool:
         bare = not line.replace(self._delimiter, "").strip(' \t-,"')
         return bare or line == self._header or line.startswith(("CLUSTER: ", "```"))
 
-    def _continues_last_field(self, line: str) -> bool:
+    def _continues(self, line: str) -> bool:
+        """Whether it is more of the last field of the row before."""
         starts_record = self._delimiter in line and self._fits(self._split(line)[:1])
         return len(self._names) - 1 in self._free and not starts_record
 
@@ -177,16 +191,18 @@ class _Lines:
         """The row that starts on that line, and how many lines it takes."""
         text = self._lines[number]
         parts = self._split(text)
+        if self._dashes and self._spans and (found := self._under_dashes(number)):
+            return found
+        if self._spans and not self._dashes and (row := self._under_header(text, parts)):
+            return row, 1
         if parts[len(self._names) :] == [""] and len(self._names) - 1 not in self._free:
             parts = parts[:-1] if self._fits(parts) else parts  # A stray closing delimiter.
         if len(parts) == len(self._names):
             return [part.strip() for part in parts], 1
-        if self._spans and self._fits(cut := [text[a:b].strip() for a, b in self._spans]):
-            return cut, 1
         used = 1
         # Only free text can hold a line break.
         while len(parts) < len(self._names) and len(parts) - 1 in self._free:
-            if number + used == len(self._lines) or used == _MAX_LINES_IN_RECORD:
+            if number + used == len(self._lines) or used == MAX_LINES_IN_RECORD:
                 break
             line = self._lines[number + used]
             if len(whole := self._split(line)) == len(self._names) and self._fits(whole):
@@ -196,6 +212,43 @@ class _Lines:
             used += 1
         row = self._rejoined(parts)
         return row, used if row else 1
+
+    def _under_dashes(self, number: int) -> tuple[list[str], int] | None:
+        """By position, which alone tells an empty cell, or a blank inside one."""
+        text, used = self._lines[number], 1
+        # A line break in a name takes the place of one character.
+        for line in self._lines[number + 1 : number + MAX_LINES_IN_RECORD]:
+            if len(text) >= self._spans[-1][0] or self._is_furniture(line) or self._padded(line):
+                break
+            text, used = f"{text}\n{line}", used + 1
+        return (row, used) if (row := self._padded(text)) else None
+
+    def _padded(self, text: str) -> list[str] | None:
+        cells = self._cells(text)
+        if self._overrun(text):  # sacct pads by bytes, so an accent shifts the rest of its line.
+            text = text.encode(errors="replace").decode("latin-1")
+            cells = [cell.encode("latin-1").decode(errors="replace") for cell in self._cells(text)]
+        starts_well = any(cells[1:]) and self._fits([cells[0].rstrip("+")])
+        return cells if starts_well and not self._overrun(text) else None
+
+    def _under_header(self, text: str, parts: list[str]) -> list[str] | None:
+        if len(parts) == len(self._names) and self._fits(parts):
+            return parts
+        overrun = self._overrun(text)
+        # Right-aligned cells start before their headers do.
+        if overrun and (text[:1].isspace() or any(name in _CHECKS for name in overrun)):
+            return None
+        cells = self._cells(text)
+        return cells if self._fits(cells) else None
+
+    def _cells(self, text: str) -> list[str]:
+        return [text[start:end].strip(" ") for start, end in self._spans]
+
+    def _overrun(self, text: str) -> list[str]:
+        """The columns whose values reach the start of the next."""
+        ends = (end for _, end in self._spans)
+        pairs = zip(self._names, ends, strict=False)
+        return [name for name, end in pairs if end and text[end - 1 : end].strip(" ")]
 
     def _rejoined(self, parts: list[str]) -> list[str] | None:
         extra = len(parts) - len(self._names)
@@ -209,6 +262,8 @@ class _Lines:
     def _split(self, text: str) -> list[str]:
         if self._delimiter == BLANKS:
             return text.split()
+        if self._delimiter == "," and '"' not in text and text.count(",") >= len(self._names):
+            return _lists_rejoined(text.removesuffix(",") if self._closed else text)
         if '"' in text and self._quoted and len(self._delimiter) == 1:
             with suppress(csv.Error):
                 (cells,) = csv.reader([text], delimiter=self._delimiter, skipinitialspace=True)
@@ -231,10 +286,28 @@ class _Lines:
 
     def _column_spans(self) -> list[tuple[int, int | None]]:
         """For aligned text with empty cells: from sacct's dashes, or else from the header."""
-        if self._delimiter != BLANKS or self._header is None:
+        if self._delimiter != BLANKS or self._header is None or "\t" in self._header:
             return []
-        below = "".join(self._lines[self._first : self._first + 1])
-        guide = below if below.startswith("--") else self._header
+        guide = self._lines[self._first] if self._dashes else self._header
         starts = [0, *(found.start() for found in list(re.finditer(r"\S+", guide))[1:])]
         spans = list(zip(starts, [*starts[1:], None], strict=True))
         return spans if len(spans) == len(self._names) else []
+
+
+def _lists_rejoined(line: str) -> list[str]:
+    """With `--delimiter=,`, Slurm does not quote the commas of TRES and host lists."""
+    cells: list[list[str]] = []
+    keys: set[str] = set()
+    depth = 0
+    for part in line.split(","):
+        key = found[0] if (found := _TRES_KEY.match(part)) else None
+        # A key that comes again starts the next column's list.
+        joins = depth > 0 or (key and keys and key not in keys)
+        if joins:
+            cells[-1].append(part)
+        else:
+            cells.append([part])
+            keys = set()
+        keys |= {key} if key else set()
+        depth += part.count("[") - part.count("]")
+    return list(map(",".join, cells))

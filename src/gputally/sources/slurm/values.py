@@ -66,7 +66,9 @@ def instant(text: str) -> float | None:
     try:
         return datetime.fromisoformat(text).timestamp()
     except (ValueError, OverflowError):
-        raise ValueError(f"{text[:40]!r} is neither an ISO time nor epoch seconds") from None
+        raise ValueError(
+            f"{text[:40]!r} is not a whole date and time; save it without SLURM_TIME_FORMAT"
+        ) from None
 
 
 def duration_seconds(text: str) -> float | None:

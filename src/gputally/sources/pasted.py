@@ -1,0 +1,99 @@
+"""Cuts a saved file into the outputs of single commands.
+
+People paste from a terminal or a ticket, with prompts, code fences and titles, and append one
+command's output to another's.
+"""
+
+import re
+import textwrap
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+LINES_ABOVE_OUTPUT = 30  # How far down a title or a prompt may push it.
+
+_FENCE = "```"
+# `$ `, `ann@login:~$ `, `(base) [ann@login ~]$ `, `bash-5.1# `, `PS C:\> `; not a bare `#`.
+_PROMPT = (
+    r"(?:\([\w.-]+\) )?(?:[$%\u276f]|\[[\w.-]+@[^\]\n|]+\] ?[$#%]|[\w.-]+@[\w.-]+[^\n|$#%>]*[$#%>]"
+    r"|[a-z]*sh-[\d.]+[$#]|PS [^\n|>]*>)(?: [^\n]*)?"
+)
+_BREAK = re.compile(rf"^({_PROMPT}|{_FENCE}[\w-]* *)$", re.MULTILINE)
+_JSON_START = re.compile(r'^\{\s*"[^"\n]*"\s*:', re.MULTILINE)
+_JSON_JOINT = re.compile(r"\n(?=\{)")
+_YAML_START = re.compile(r"^apiVersion: ", re.MULTILINE)
+_YAML_LINE = re.compile(r"^(?:[\w-]+:|- |---|%)", re.MULTILINE)
+_YAML_JOINT = re.compile(r"\n(?=---|apiVersion: )")
+_METRIC_START = re.compile(r'^(?:# (?:HELP|TYPE) |[\w:]+\{\w+=")', re.MULTILINE)
+_SAMPLE_LIKE = re.compile(r"[{|]|^\S+ [-+\d]|\w=", re.MULTILINE)
+_HEAD_CHARACTERS = 200_000
+
+
+class Output(Struct):
+    text: str
+    is_prose: bool = False  # It stands outside any command's output, and may be only words.
+
+
+def first_lines(text: str) -> list[str]:
+    return text[:_HEAD_CHARACTERS].split("\n", LINES_ABOVE_OUTPUT)[:LINES_ABOVE_OUTPUT]
+
+
+def outputs_in(text: str) -> list[Output]:
+    return [
+        Output(document, piece.is_prose)
+        for piece in _between_prompts(text)
+        if piece.text and not piece.text.isspace()
+        for document in _documents(_unindented(piece.text))
+    ]
+
+
+def _between_prompts(text: str) -> Iterator[Output]:
+    # A job's name can hold a line that looks like a prompt. So only a paste is cut at them.
+    if not any(_BREAK.match(line) for line in first_lines(text)[:5]):
+        last = text.rfind("\n", 0, len(text) - 1)
+        yield Output(text[: last + 1] if _BREAK.match(text, last + 1) else text)
+        return
+    above, *rest = _BREAK.split(text)
+    yield Output(above, is_prose=True)
+    fenced = False
+    for mark, below in zip(rest[::2], rest[1::2], strict=True):
+        is_fence = mark.startswith(_FENCE)
+        fenced ^= is_fence
+        yield Output(below, is_prose=is_fence and not fenced)
+
+
+def _unindented(text: str) -> str:
+    return textwrap.dedent(text) if text[:100].lstrip("\n").startswith((" ", "\t")) else text
+
+
+def _documents(text: str) -> list[str]:
+    """JSON, YAML and metrics without the title above them, and each document by itself."""
+    head = "\n".join(first_lines(text))
+    if (start := _JSON_START.search(head)) and text[-100:].rstrip().endswith("}"):
+        return _json_documents(_blanked(text, start.start()))
+    if start := _YAML_START.search(head):
+        titled = not _YAML_LINE.search(head, 0, start.start())
+        return [_with_yaml_separators(_blanked(text, start.start()) if titled else text)]
+    if (start := _METRIC_START.search(head)) and not _SAMPLE_LIKE.search(head, 0, start.start()):
+        return [_blanked(text, start.start())]
+    return [text]
+
+
+def _blanked(text: str, end: int) -> str:
+    """Line numbers stay as they were."""
+    return "\n" * text.count("\n", 0, end) + text[end:] if end else text
+
+
+def _json_documents(text: str) -> list[str]:
+    joints = (found.end() for found in _JSON_JOINT.finditer(text))
+    cuts = [at for at in joints if text[max(0, at - 100) : at].rstrip().endswith("}")]
+    return [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
+
+
+def _with_yaml_separators(text: str) -> str:
+    """kubectl prints none, so a list that was appended would replace the one before it."""
+    pieces, versioned = [], False
+    for piece in _YAML_JOINT.split(text):
+        again, versioned = versioned, piece.startswith("apiVersion: ")
+        pieces.append(f"---\n{piece}" if again and versioned else piece)
+    return "\n".join(pieces)

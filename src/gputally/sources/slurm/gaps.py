@@ -1,0 +1,108 @@
+"""What a saved table lacks: columns that were not asked for, and values cut to a column's width."""
+
+import re
+from collections.abc import Callable
+
+from gputally.model.remarks import Remarks
+from gputally.model.scheduler import Reply
+from gputally.sources.slurm.gres import GPU, SHARED, parse_gres
+
+GOOD_COMMANDS = {
+    "history": "sacct -a -X -D -P -o JobID,JobIDRaw,Cluster,User,Account,Partition,QOS,State,"
+    "Submit,Start,End,ElapsedRaw,TimelimitRaw,NodeList,AllocTRES,AdminComment,JobName",
+    "queue": "scontrol -a -d show job",
+    "sinfo": "scontrol -a -d show node",
+}
+
+Columns = dict[str, list[str]]
+
+_WANTED: dict[str, dict[str, tuple[str, ...]]] = {
+    "history": {
+        "User": ("user",),
+        "State": ("state",),
+        "Start": ("start",),
+        "Elapsed": ("elapsed", "elapsedraw", "end"),
+        "AllocTRES": ("alloctres",),
+    },
+    "queue": {"tres-alloc": ("alloctres", "tresperjob", "trespernode", "trespertask")},
+}
+_MARKED_WHEN_CUT = (
+    "user account partition qos cluster nodelist alloctres reqtres admincomment elapsed timelimit "
+    "maxrss totalcpu tresusageinmax tresusageintot"
+).split()
+_USUAL_WIDTH = 20  # Of a column of `squeue -O`.
+_USUAL_USER_WIDTH = 8  # In squeue's own layouts.
+_COUNTED = re.compile(r"[:=]\d+[KMGTP]?$|\)$")
+
+
+def remedy(reply: Reply) -> str:
+    return f"Save `{GOOD_COMMANDS.get(reply.kind, GOOD_COMMANDS['sinfo'])}` instead."
+
+
+def note_missing(columns: Columns, reply: Reply, remarks: Remarks) -> None:
+    wanted = _WANTED.get(reply.kind, {})
+    if missing := [title for title, names in wanted.items() if columns.keys().isdisjoint(names)]:
+        remarks.note(f"{reply.origin} has no column of {' or '.join(missing)}. {remedy(reply)}")
+    if reply.kind == "sinfo" and "gres" not in columns:
+        remarks.note(f"{reply.origin} has no GRES column, so its GPUs are unknown. {remedy(reply)}")
+    elif reply.kind == "sinfo" and "state" not in columns:
+        remarks.note(
+            f"{reply.origin} has no STATE column: a free GPU's node may be down. {remedy(reply)}"
+        )
+
+
+def blank_cut(columns: Columns, reply: Reply, remarks: Remarks, *, aligned: bool) -> None:
+    """Half a value would pass for another user, node or count, so it becomes unknown."""
+
+    def blank(name: str, is_cut: Callable[[int, str], bool], *others: str) -> None:
+        texts = columns.get(name, [])
+        if not (rows := [row for row, text in enumerate(texts) if is_cut(row, text)]):
+            return
+        ids = columns.get("jobid") or columns.get("jobidraw")
+        hosts = columns.get("nodelist") or columns.get("nodehost") or texts
+        whose = f"job {ids[rows[0]]}" if ids else f"node {hosts[rows[0]]}"
+        remarks.problem(
+            "slurm",
+            f"{reply.origin}: the {name} column is cut short, such as {texts[rows[0]][:60]!r} of "
+            f"{whose[:60]}. Those values are left out. {remedy(reply)}",
+        )
+        for cells in (columns[each] for each in (name, *others) if each in columns):
+            for row in rows:
+                cells[row] = ""
+
+    if reply.kind == "sinfo":
+        blank("gres", lambda _, text: _ends_in_part(text), "gresused")
+        offered = columns.get("gres")
+        blank("gresused", lambda row, text: _lacks(text, offered[row] if offered else ""))
+    elif aligned and reply.kind == "history":
+        for name in _MARKED_WHEN_CUT:
+            blank(name, lambda _, text: text.endswith("+"))
+    elif aligned:  # squeue cuts without a mark.
+        blank("alloctres", lambda _, text: len(text) == _USUAL_WIDTH)
+        widest = max(map(len, columns.get("user", ())), default=0)
+        if widest == _USUAL_USER_WIDTH and "NODELIST(REASON)" in reply.details["fields"]:
+            remarks.note(
+                f"{reply.origin} may have user names cut to {widest} characters. {remedy(reply)}"
+            )
+
+
+def _ends_in_part(gres: str) -> bool:
+    """`gpu:a100_3` and `gpu:2,sh`: sinfo gives each entry a count."""
+    if gres.count("(") != gres.count(")") or gres.endswith("+"):
+        return True
+    last = gres.rpartition(",")[2]
+    ours = any(name.startswith(last) or last.startswith(f"{name}:") for name in (GPU, *SHARED))
+    return ours and gres not in ("", GPU) and not _COUNTED.search(last)
+
+
+def _lacks(used: str, offered: str) -> bool:
+    """Whether GresUsed was cut before it had told of all that the node offers."""
+    if not _ends_in_part(used):
+        return False
+    try:
+        shown = {(each.name, each.model) for each in parse_gres(used.rpartition(",")[0])}
+        whole = used.count("(") == used.count(")") and not used.endswith((":", "+"))
+        kinds = {(each.name, each.model) for each in parse_gres(offered)}
+    except ValueError:
+        return True
+    return not (whole and kinds <= shown)
