@@ -79,9 +79,10 @@ class Blocks:
     def chunks(self, query: Query, window: Window) -> Iterator[Chunk]:
         devices, shelves, families = self._narrowed(query)
         for part in self.parts(query, window):
-            rows = self._read(part, shelves, families)
-            wanted = [] if devices is None else [pl.col("device").is_in(devices)]
-            yield self._chunk(_within(rows, part, *wanted), part, query.readings)
+            wanted = _start.is_between(part.start, part.end, closed="left")
+            if devices is not None:
+                wanted &= pl.col("device").is_in(devices)
+            yield self._chunk(self._read(part, shelves, families, wanted), part, query.readings)
 
     def parts(self, query: Query, window: Window) -> list[Window]:
         """The window in steps of bounded size; none if it has no buckets."""
@@ -174,15 +175,20 @@ class Blocks:
         return pl.col("device").replace_strict(self.devices.shelves, return_dtype=pl.Int64)
 
     def _read(
-        self, window: Window, shelves: Iterable[int] | None, families: Iterable[int] = (0, 1, 2)
+        self,
+        window: Window,
+        shelves: Iterable[int] | None,
+        families: Iterable[int] = (0, 1, 2),
+        wanted: pl.Expr | bool = True,
     ) -> pl.DataFrame:
         condition, values = self._choice(window, shelves, families)
         found = self._database.rows(
             f"SELECT content FROM blocks WHERE {condition} ORDER BY since", values
         )
+        if not found:
+            return pl.DataFrame(schema=_SCHEMA)
         try:
-            frames = [pl.read_ipc(io.BytesIO(content)) for (content,) in found]
-            return pl.concat(frames or [pl.DataFrame(schema=_SCHEMA)], rechunk=False)
+            return pl.scan_ipc([bytes(content) for (content,) in found]).filter(wanted).collect()
         except (pl.exceptions.PolarsError, OSError) as error:
             raise StoreError(
                 f"Buckets in the store {self._store.place} are damaged: {error}. Restore a backup."
@@ -219,13 +225,21 @@ class Blocks:
         return pl.concat([rows, marks])
 
     def _chunk(self, rows: pl.DataFrame, window: Window, readings: Collection[Reading]) -> Chunk:
+        # A channel's rows lie together in each block, so only the first of them is looked up.
+        begins = pl.any_horizontal(pl.col(each) != pl.col(each).shift() for each in CHANNEL)
+        heads = (
+            rows.select(CHANNEL)
+            .with_row_index("first")
+            .filter(begins.fill_null(True))
+            .with_columns(stop=pl.col("first").shift(-1, fill_value=rows.height))
+        )
         by_id = self.devices.by_id
-        devices = {by_id[each].key: by_id[each] for each in rows["device"].unique().sort()}
+        devices = {by_id[each].key: by_id[each] for each in heads["device"].unique().sort()}
         for each in [each for each in devices.values() if each.instance is not None]:
             card = replace(each, instance=None, profile=None, instance_uuid=None)
             devices.setdefault(each.card_key, card)
-        wanted = rows.filter(pl.col("reading").is_in([each.value for each in readings]))
-        names = wanted.select(CHANNEL).unique().sort(CHANNEL).with_row_index("channel")
+        heads = heads.filter(pl.col("reading").is_in([each.value for each in readings]))
+        names = heads.select(CHANNEL).unique().sort(CHANNEL).with_row_index("channel")
         holders = {
             text: msgspec.json.decode(text, type=Holder) if text else None
             for text in names["holder"].unique()
@@ -234,12 +248,20 @@ class Blocks:
             Channel(by_id[device], _READINGS[reading], holders[holder], detail)
             for _, device, reading, holder, detail in names.iter_rows()
         ]
-        spans = wanted.join(names, on=CHANNEL).select("channel", *_SPAN).sort("channel", "start")
+        spans = _in_order(rows, heads.join(names, on=CHANNEL))
         return Chunk(window=window, devices=list(devices.values()), channels=channels, spans=spans)
 
 
-def _within(rows: pl.DataFrame, window: Window, *more: pl.Expr) -> pl.DataFrame:
-    return rows.filter(_start.is_between(window.start, window.end, closed="left"), *more)
+def _in_order(rows: pl.DataFrame, heads: pl.DataFrame) -> pl.DataFrame:
+    """The spans of each head's rows, from `first` to before `stop`, by channel and start."""
+    places = (
+        heads.sort("channel", "first")
+        .select("channel", row=pl.int_ranges("first", "stop", dtype=pl.UInt32))
+        .explode("row")
+    )
+    spans = rows.select(_SPAN).rechunk()[places["row"]].insert_column(0, places["channel"])
+    backwards = (pl.col("channel").diff() == 0) & (_start.diff() < 0)
+    return spans.sort("channel", "start") if spans.select(backwards.any()).item() else spans
 
 
 def _packed(rows: pl.DataFrame) -> bytes:

@@ -28,6 +28,7 @@ class Devices:
             row[0]: each for row, each in zip(rows, devices, strict=True)
         }
         self.shelves: dict[int, int] = {row[0]: row[1] for row in rows}
+        self._matches: dict[Query, list[int] | None] = {}
 
     def register(
         self, devices: Iterable[Device], is_placed: Callable[[Device], bool]
@@ -36,7 +37,7 @@ class Devices:
         ids = {_identity(device): number for number, device in self.by_id.items()}
         shelves = {_host(self.by_id[number]): shelf for number, shelf in self.shelves.items()}
         fresh = count(self._store.next_id("devices", self._cluster))
-        numbers, changed = {}, set()
+        numbers, changed, self._matches = {}, set(), {}
         for device in sorted(devices, key=_host):
             number = numbers[device] = ids.get(_identity(device)) or next(fresh)
             ids[_identity(device)] = number
@@ -56,8 +57,12 @@ class Devices:
 
     def matching(self, query: Query) -> list[int] | None:
         """None for all of them."""
-        if not query.nodes:
-            return None
+        places = Query(nodes=query.nodes, uuids=query.uuids)
+        if places not in self._matches:
+            self._matches[places] = self._match(places) if query.nodes else None
+        return self._matches[places]
+
+    def _match(self, query: Query) -> list[int] | None:
         names, uuids = NodeNames(query.nodes), set(query.uuids)
         nodes = {node: names.find(node) for node in {each.node for each in self.by_id.values()}}
         if not any(nodes.values()):

@@ -16,6 +16,7 @@ from gputally.store.store import Cluster, Store, encode
 OPEN = 1e12  # The end of a run that has none yet.
 _IDS_AT_A_GO = 200_000  # Their documents are fetched as one text.
 _NAMES_AT_A_GO = 500
+_MOST_PATTERNS = 50  # Past that it is quicker to read all.
 DIGEST_SECONDS = 6 * 3600  # See digests.py.
 
 
@@ -47,18 +48,26 @@ class Runs:
         self._cluster = cluster
 
     def overlapping(
-        self, window: Window | None, pools: Collection[str] = (), ending_in: Window | None = None
+        self,
+        window: Window | None,
+        pools: Collection[str] = (),
+        ending_in: Window | None = None,
+        owners: Collection[str] = (),
     ) -> list[Run]:
-        """From submission to end."""
+        """From submission to end. Pools and owners save work; more may be returned."""
         condition = "cluster_id = ? AND until >= ? AND since <= ?"
         values: list[object] = [self._cluster.id, *(astuple(window) if window else (0, OPEN))]
         if ending_in:
             values[1] = max(ending_in.start, window.start if window else 0)
             condition += " AND until < ?"
             values.append(ending_in.end)
-        if pools:
-            condition += f" AND ({' OR '.join(['pools LIKE ?'] * len(pools))})"
-            values += [f"%,{pool},%".replace("\\", "_") for pool in pools]
+        for column, parts in (
+            ("pools", [f",{pool}," for pool in pools]),
+            ("document", [f'"owner":{encode(owner)}' for owner in owners]),
+        ):
+            if 0 < len(parts) <= _MOST_PATTERNS:
+                condition += f" AND ({' OR '.join([f'{column} LIKE ?'] * len(parts))})"
+                values += [f"%{part}%".replace("\\", "_") for part in parts]
         return self._select(condition, values)
 
     def named(self, run_id: str) -> list[Run]:

@@ -45,7 +45,7 @@ class StoredScheduler:
             run
             for name, runs in self._runs.items()
             if every or name is None or name in query.clusters
-            for run in runs.overlapping(query.window, query.pools)
+            for run in runs.overlapping(query.window, query.pools, owners=query.owners)
             if query.window is None or (run.started_at or 0) <= query.window.end
         ]
         return sorted(found, key=lambda run: run.submitted_at or 0)  # As sacct lists them.

@@ -95,11 +95,13 @@ def side_by_side(chunks: Sequence[Chunk]) -> Chunk | None:
         numbers = [places.setdefault(each, len(places)) for each in chunk.channels]
         renumbered = pl.lit(pl.Series(numbers, dtype=pl.UInt32)).gather("channel")
         frames.append(chunk.spans.with_columns(channel=renumbered))
+    spans = pl.concat(frames)
+    apart = len(places) == sum(len(chunk.channels) for chunk in chunks)  # And so in order already.
     return Chunk(
         window=Window(min(c.window.start for c in chunks), max(c.window.end for c in chunks)),
         devices=list({each.key: each for chunk in chunks for each in chunk.devices}.values()),
         channels=list(places),
-        spans=pl.concat(frames).sort("channel", "start"),
+        spans=spans if apart else spans.sort("channel", "start"),
     )
 
 
