@@ -328,6 +328,15 @@ class TestHosts:
             16,
         )
 
+    def test_a_few_samples_do_not_stand_for_a_whole_run(self):
+        labels = dict(self.JOB)
+        fleet = Fleet(
+            series("cgroup_cpu_total_seconds", labels, T0, [0] * 20),
+            series("cgroup_memory_rss_bytes", labels, T0, [GIB] * 20),
+        )
+        [host] = fleet.usages(job())[0].hosts
+        assert (host.cpu_seconds, host.mem_peak_gib, host.mem_mean_gib) == (None, None, None)
+
     def test_s12_a_missing_job_label_is_named(self):
         fleet = Fleet(steady("cgroup_cpu_total_seconds", {"instance": "n1:9306"}, 5))
         assert fleet.usages(job())[0].hosts == ()

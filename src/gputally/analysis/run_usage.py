@@ -31,6 +31,8 @@ GPU_READINGS = frozenset(
 )
 HOST_READINGS = frozenset(HOST)
 _DETAILED = (Reading.BUSY_PCT, Reading.MEM_USED_GIB, Reading.CPUS_USED, Reading.HOST_MEM_USED_GIB)
+# A host's figures carry no coverage, so a few samples must not stand for a whole run.
+_LEAST_HOST_COVERAGE = 0.5
 _RANKS = {evidence: rank for rank, evidence in enumerate(Evidence)}
 
 Sums = defaultdict[Reading, Sum]
@@ -270,16 +272,17 @@ def _host_use(stay: Stay, node: str | None, sums: Sums) -> HostUse:
     run, seconds = stay.run, stay.end - stay.start
     cpu, memory = sums[Reading.CPUS_USED], sums[Reading.HOST_MEM_USED_GIB]
     shared = sums[Reading.HOST_MEM_SHARED_GIB]
-    whole = len(run.nodes) <= 1
+    whole, enough = len(run.nodes) <= 1, _LEAST_HOST_COVERAGE * seconds
     # A restarted container's cgroups overlap in time, and add up. Gaps are filled with the mean.
-    cpus_used = cpu.weighted / min(seconds, cpu.seconds) if cpu.seconds else None
+    cpus_used = cpu.weighted / min(seconds, cpu.seconds) if cpu.seconds >= enough else None
+    peak = memory.peak if memory.seconds >= enough else None
     return HostUse(
         node=node,
         cpus=sums[Reading.CPUS_ALLOWED].peak or (run.cpus if whole else None),
         # Over the whole run, even if a window shows only a part: the two are divided later.
         cpu_seconds=None if cpus_used is None else cpus_used * (run.elapsed_seconds or seconds),
-        mem_peak_gib=None if memory.peak is None else memory.peak + (shared.peak or 0),
-        mem_mean_gib=None if memory.mean is None else memory.mean + (shared.mean or 0),
+        mem_peak_gib=None if peak is None else peak + (shared.peak or 0),
+        mem_mean_gib=None if peak is None else (memory.mean or 0) + (shared.mean or 0),
         mem_total_gib=sums[Reading.HOST_MEM_ALLOWED_GIB].peak
         or (run.host_mem_gib if whole else None),
         cpu_series=cpu.series(),

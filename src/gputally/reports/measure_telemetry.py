@@ -65,7 +65,7 @@ def with_telemetry(
             if snapshot.cluster in clusters or None in (snapshot.cluster, *clusters)
             for node in snapshot.nodes
         ],
-        lambda: _other_runs(site, systems, Window(windows[0].start, windows[-1].end)),
+        lambda: other_runs(site, systems, Window(windows[0].start, windows[-1].end)),
     )
     failures = len(site.remarks.problems)
     chunks = telemetry.history(query_for(asked, hosts=wish.hosts, finer=wish.finer), windows)
@@ -84,7 +84,7 @@ def query_for(runs: Sequence[Run], *, hosts: bool, finer: bool = True) -> Query:
         if slash:
             holders.add(Holder(namespace=namespace, pod=pod))
         else:
-            holders |= {Holder(job=run.raw_id), Holder(job=run.id)}
+            holders |= {Holder(job=each) for each in (run.raw_id, run.id, run.sluid) if each}
     on_gpus = GPU_READINGS if any(run.gpus != 0 for run in runs) else frozenset()
     on_gpus = on_gpus if finer else on_gpus - set(FINER)
     return Query(
@@ -140,7 +140,7 @@ def _with_places(runs: list[Run], snapshots: list[Snapshot]) -> list[Run]:
     ]
 
 
-def _other_runs(site: Site, systems: set[str], window: Window) -> list[Run] | None:
+def other_runs(site: Site, systems: set[str], window: Window) -> list[Run] | None:
     query = RunQuery(window=window, detailed=False, everybodys=True)
     try:
         return [run for system in systems for run in site.scheduler(system).history(query)]
