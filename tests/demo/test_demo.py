@@ -3,12 +3,14 @@
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 import time
 from contextlib import redirect_stdout
 from types import SimpleNamespace
 
+import httpx
 import pytest
 
 from gputally.cli.main import run
@@ -29,6 +31,13 @@ def refuse(event, details):
 sys.addaudithook(refuse)
 from gputally.cli.commands import demo
 demo.time = types.SimpleNamespace(time=lambda: {NOW})
+from gputally.cli.main import main
+main()
+"""
+# The command as `make demo` runs it, but on the store that the run above has filled.
+SERVING = """
+from gputally.cli import demo_site
+demo_site.build_site = lambda *_: "demo.db.d/config.yaml"
 from gputally.cli.main import main
 main()
 """
@@ -107,6 +116,29 @@ def test_each_printed_report_says_that_it_is_simulated(demo):
 def test_it_leaves_only_the_store_and_its_folder(demo):
     left = {path.name for path in demo.home.iterdir()} - {"demo.db-wal", "demo.db-shm"}
     assert left == {".config", ".kube", "bin", "demo.db", "demo.db.d"}
+
+
+def test_it_serves_without_sign_in_and_says_on_each_page_that_it_is_simulated(demo, planted):
+    hoarder = planted[stories.HOARDER].slurm_id
+    with subprocess.Popen(
+        [sys.executable, "-c", SERVING, "demo", "--port", "0"],
+        env={"HOME": str(demo.home), "TZ": "UTC"},
+        cwd=demo.home,
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as server:
+        try:
+            url = next(filter(None, (re.search(r"http://\S+", line) for line in server.stderr)))[0]
+            paths = ("", "free", "mine", f"job?id={hoarder}", "card?card=a07/2", "audit", "nope")
+            with httpx.Client(base_url=url, timeout=120, trust_env=False) as client:
+                pages = {path: client.get(path) for path in paths}
+        finally:
+            server.terminate()
+    assert server.returncode == 0
+    assert [each.status_code for each in pages.values()] == [200] * 6 + [404]
+    assert all("Simulated data" in each.text for each in pages.values())
+    assert hoarder in pages["mine"].text
+    assert "XID 48" in pages["card?card=a07/2"].text
 
 
 def test_nobody_can_be_mailed(demo, ask):

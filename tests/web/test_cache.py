@@ -62,3 +62,17 @@ def test_a_source_that_fails_is_not_hidden_by_an_old_result():
 def test_the_least_used_result_makes_room():
     bench = Bench(weight=cache.MOST_WEIGHT // 2)
     assert [bench.get(key).result() for key in "abacab"] == [1, 2, 1, 3, 1, 4]
+
+
+def test_past_its_limit_only_what_is_kept_or_under_way_is_given(monkeypatch):
+    monkeypatch.setattr(cache, "MOST_UNDER_WAY", 3)
+    bench = Bench()
+    bench.get("kept").result()
+    bench.allowed.clear()
+    waiting = [bench.get(key) for key in ("a", "b", "c", "a")]
+    with pytest.raises(cache.Overloaded):
+        bench.get("d")
+    assert bench.get("kept").result() == 1
+    bench.allowed.set()
+    assert [each.exception() for each in waiting] == [None] * 4
+    assert bench.get("d").result() == 5

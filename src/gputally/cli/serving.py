@@ -15,6 +15,7 @@ from gputally.cli.main import program
 from gputally.config.load import Config
 from gputally.config.settings import Secret
 from gputally.model.errors import UsageError
+from gputally.model.extras import missing_extra
 from gputally.reports.site import Site
 from gputally.web.settings import ServeSettings
 
@@ -23,11 +24,8 @@ _EXTRA = ("authlib", "fastapi", "itsdangerous", "jinja2", "plotly", "uvicorn")
 
 
 def require_server() -> None:
-    if missing := [name for name in _EXTRA if find_spec(name) is None]:
-        raise UsageError(
-            f"The web server needs {', '.join(missing)}. "
-            "Install them with: pip install 'gputally[server]'"
-        )
+    if not all(map(find_spec, _EXTRA)):
+        raise missing_extra("The web server", "server")
 
 
 def command_named(words: str) -> click.Command:
@@ -45,9 +43,9 @@ def serve(
     host: str | None = None,
     port: int | None = None,
     collect: bool = False,
-    made_up_logs: bool = False,
+    demo_user: str | None = None,
 ) -> None:
-    """Returns when told to stop. `made_up_logs`: a demo, whose audit log is simulated too."""
+    """Returns when told to stop."""
     require_server()
     start_service(config)
     from gputally.web.server import Server
@@ -58,7 +56,7 @@ def serve(
     port = settings.port if port is None else port
     settings = replace(settings, host=host or settings.host, port=port)
     reading = _reading_the_store(config) if collect else config
-    server = Server(reading, settings, command_named, collecting=collect, made_up_logs=made_up_logs)
+    server = Server(reading, settings, command_named, collecting=collect, demo_user=demo_user)
     for line in server.greeting():
         say(line)
     # The server passes the signal on once it has stopped, and the collector must end as well.

@@ -1,7 +1,10 @@
-"""The commands that `demo --no-serve` runs."""
+"""What the demo shows first: the commands that `--no-serve` runs, and whose jobs."""
 
 from gputally.demo import stories
 from gputally.demo.fleet import Fleet
+from gputally.demo.habits import OWNERS
+
+VISITOR = OWNERS[stories.HOARDER.name]  # Whose jobs the pages call "mine".
 
 
 def tour(fleet: Fleet) -> list[str]:

@@ -76,7 +76,7 @@ def examine(site: Site, nodes: Sequence[str] = ()) -> Examined:
         sampled = Window(first.spans.select("start").min().item(), (asked or first.window).end)
     if live and window and sampled and sampled.start - window.start > _LATE_SECONDS:
         site.remarks.note(f"The readings begin only at {iso_utc(sampled.start)}.")
-    tenancy = _tenancy(site, snapshots, sampled)
+    tenancy = _tenancy(site, snapshots, sampled, NodeNames(nodes) if nodes else None)
     for chunk in chain([first], chunks) if first else ():
         examination.add(chunk, tenancy.add(chunk))
     outcome = examination.conclude(
@@ -102,7 +102,9 @@ def ask_if_known(site: Site, question: Callable[[Scheduler], list[T]]) -> list[T
     return site.ask(ask, required=False)
 
 
-def _tenancy(site: Site, snapshots: list[Snapshot], sampled: Window | None) -> Tenancy:
+def _tenancy(
+    site: Site, snapshots: list[Snapshot], sampled: Window | None, only: NodeNames | None
+) -> Tenancy:
     def identity(run: Run) -> tuple[object, ...]:
         return run.key[:3] if run.phase is Phase.HOLDING else run.key
 
@@ -112,6 +114,9 @@ def _tenancy(site: Site, snapshots: list[Snapshot], sampled: Window | None) -> T
         runs = ask_if_known(site, lambda each: each.history(RunQuery(window=before)))
     # Only a snapshot has the devices of a running job, so its word is the last.
     runs += [run for snapshot in snapshots for run in snapshot.runs or ()]
+    if only:
+        chosen = {name for name in {node for run in runs for node in run.nodes} if only.find(name)}
+        runs = [run for run in runs if not chosen.isdisjoint(run.nodes)]
     runs = list({identity(run): run for run in runs if run.gpus != 0}.values())
     stays = [stay for run in runs if (stay := stay_of(run, site.now))]
     nodes = [node for snapshot in snapshots for node in snapshot.nodes]

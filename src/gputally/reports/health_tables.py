@@ -108,7 +108,8 @@ class HealthTables:
             return "No card was checked: there are no readings."
         made = sum(row["checked"] > 0 for row in self._check_rows())
         return (
-            f"{counted(len(self._cards), 'card')}: {found or 'no findings'}. "
+            f"{counted(len(self._cards), 'card')}, {counted(len(self._findings), 'finding')}"
+            f"{found and f': {found}'}. "
             f"{made} of {len(HealthCheck)} checks had data."
         )
 

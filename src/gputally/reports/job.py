@@ -54,7 +54,7 @@ _JOB_COLUMNS = [
 ]
 
 
-def job_report(site: Site, run_id: str) -> Report:
+def job_report(site: Site, run_id: str, *, with_advice: bool = True) -> Report:
     runs = sorted(site.find(run_id), key=lambda run: (natural_key(run.id), run.started_at or 0))
     window = site.window if site.window_given else None
     stays = [stay_of(run, site.now, window) for run in runs]
@@ -96,7 +96,7 @@ def job_report(site: Site, run_id: str) -> Report:
         ]
     if several:
         tables[0].total = _total(runs, figures)
-    if any(each.util_pct is not None for each in figures):
+    if with_advice and any(each.util_pct is not None for each in figures):
         from gputally.reports.advice_text import advice_for_job  # It loads Polars.
 
         tables.append(advice_for_job(site, runs))

@@ -1,5 +1,6 @@
 """How much of each node group and node is requested, and how much is used?"""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -52,7 +53,12 @@ def nodes_report(site: Site, group: str | None, node_name: str | None) -> Report
         # A store's latest whole bucket may have begun almost two lengths ago.
         recent = Window(site.now - RECENT_SECONDS * (2 if site.stored else 1), site.now + 1)
         window = recent if window or not reads_saved_telemetry(site) else None
-    runs = [run for run in runs if run.grants and run.phase is not Phase.WAITING]
+    chosen = {node.name for _, node in nodes}
+    runs = [
+        run
+        for run in runs
+        if run.grants and run.phase is not Phase.WAITING and not chosen.isdisjoint(run.nodes)
+    ]
     grants = grants_by_place(
         part_of(run, Usage(), window, site.now, averaged=averaged) for run in runs
     )
@@ -162,7 +168,7 @@ def _groups_table(
 def _nodes_table(nodes: list[Located], occupancies: dict[Place, Occupancy], total: Row) -> Table:
     rows = [
         {"cluster": cluster, "node": node.name, "group": ",".join(node.pools) or None}
-        | {"state": node.state, **_hardware([node])}
+        | {"state": node.state, "reason": node.closed_reason, **_hardware([node])}
         | ({} if node.spot is None else {"spot": node.spot})
         | asdict(occupancies[cluster, node.name])
         for cluster, node in nodes
@@ -174,6 +180,7 @@ def _nodes_table(nodes: list[Located], occupancies: dict[Place, Occupancy], tota
         *_kinds(rows),
         Column("spot", Kind.FLAG, shown=any(row.get("spot") for row in rows)),
         Column("state"),
+        Column("reason", Kind.PROSE, shown=False),
         *_amounts(rows),
     ]
     return Table(name="nodes", title="Nodes", columns=columns, rows=rows, total=total)
@@ -216,11 +223,16 @@ def _amounts(rows: Sequence[Row]) -> list[Column]:
 def _hardware(nodes: Sequence[Node]) -> Row:
     types = {node.instance_type for node in nodes if node.instance_type}
     models = {stock.model for node in nodes for stock in node.stocks if stock.model}
-    cards = {model.partition("-MIG-")[0].removesuffix("-SHARED") for model in models}
     return {
         "instance_type": ",".join(sorted(types)) or None,
-        "model": ",".join(sorted(cards)) or None,
+        "model": ",".join(sorted(set(map(_card_of, models)))) or None,
     }
+
+
+def _card_of(model: str) -> str:
+    """The name of a slice, without its profile or its way of sharing."""
+    card = re.sub(r"(-MIG)?[-_]\d[cg]\.[\w.+]*gb.*|-SHARED$", "", model)
+    return card or model
 
 
 def _node_tables(

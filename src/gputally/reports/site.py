@@ -161,7 +161,8 @@ class Site:
                 "\n".join(
                     [
                         f"{run_id!r} is not known to {place}. Check the id and --cluster; "
-                        "other people's jobs may be private.",
+                        "other people's jobs may be private. "
+                        "`gputally workloads -u NAME --since 7d` lists ids.",
                         *(problem.message for problem in self.remarks.problems),
                     ]
                 )

@@ -12,12 +12,17 @@ K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
 
 WORKERS = 8
+MOST_UNDER_WAY = 200
 MOST_ENTRIES = 256
 MOST_WEIGHT = 500_000
 # A result stands for this many times what it took to make, so readers cannot swamp a source.
 REST_FACTOR = 10
 LONGEST_STALE_SECONDS = 900
 QUICK_SECONDS = 0.1
+
+
+class Overloaded(Exception):
+    """Too many different results are being made, or waiting to be."""
 
 
 @dataclass
@@ -48,6 +53,8 @@ class Cache(Generic[K, V]):
         with self._lock:
             entry = self._entries.get(key)
             if entry is None:
+                if key not in self._making and len(self._making) >= MOST_UNDER_WAY:
+                    raise Overloaded
                 return self._start(key)
             self._entries.move_to_end(key)
             age, failed = self._clock() - entry.made_at, entry.result.exception() is not None

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from http import HTTPStatus
 from typing import TypeVar
 
 import click
@@ -19,7 +20,7 @@ from gputally.model.runs import Run
 from gputally.model.scheduler import Scheduler
 from gputally.reports.site import Site
 from gputally.web import access
-from gputally.web.cache import Cache
+from gputally.web.cache import MOST_UNDER_WAY, Cache, Overloaded
 from gputally.web.questions import Door, Pairs, Question
 from gputally.web.refusal import BAD_REQUEST, NOT_FOUND, UNAVAILABLE, Refusal
 from gputally.web.settings import ServeSettings
@@ -105,6 +106,9 @@ class Desk:
             answer = await asyncio.wrap_future(self._cache.get(question, stale=stale))
         except Refusal as refusal:
             raise refusal.with_traceback(None) from None  # It is raised anew for each reader.
+        except Overloaded:
+            message = f"{MOST_UNDER_WAY} other reports are waiting to be made. Try again soon."
+            raise Refusal(HTTPStatus.TOO_MANY_REQUESTS, message) from None
         except _UnknownWorkload as error:
             message = str(error) if viewer.admin else access.NO_SUCH_WORKLOAD
             raise Refusal(NOT_FOUND, message, "id") from None
@@ -115,7 +119,7 @@ class Desk:
             if len(answer.seen) >= _VIEWERS_KEPT:
                 answer.seen.clear()
             made = (viewer, door.view, answer.report, answer.directory)
-            seen = access.own_rows(*made) if own else access.seen_by(*made, picked=question.picked)
+            seen = (access.own_rows if own else access.seen_by)(*made, picked=question.picked)
             answer.seen[viewer, own] = seen
         return seen
 
@@ -124,12 +128,13 @@ class Desk:
         questions = [self.doors[name].question(()) for name in names]
         while not stop.is_set():
             for question in questions:
-                if not stop.is_set():
-                    self._cache.get(question, older_than=_UNASKED_SECONDS).exception()
+                with suppress(Overloaded):
+                    if not stop.is_set():
+                        self._cache.get(question, older_than=_UNASKED_SECONDS).exception()
             stop.wait(30)
 
     async def learn_clusters(self) -> None:
-        with suppress(GputallyError):
+        with suppress(GputallyError, Overloaded):
             everything = self.doors["free"].question(())
             await asyncio.wrap_future(self._cache.get(everything, stale=True))
 

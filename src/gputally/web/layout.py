@@ -1,5 +1,6 @@
 """The templates, and what surrounds every page: the menu, the picker and the banners."""
 
+import re
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -30,6 +31,7 @@ from gputally.web.viewers import PUBLIC, Viewer
 from gputally.web.views import VIEWS
 
 STALE_SECONDS = 900
+_TABLE_OPTION = re.compile(r"`?--table ([a-z_]+)`?")
 
 
 class Field(Struct):
@@ -143,8 +145,16 @@ def _rule_names(desk: Desk) -> list[str]:
     return list(dict.fromkeys([*(entry.name for entry in desk.config.entries), *RULE_NAMES]))
 
 
-def _prose(text: object) -> Markup:
-    """`Backquotes` become code. All else stays text."""
+def _prose(text: object, links: Links | None = None) -> Markup:
+    """`Backquotes` become code and, with `links`, `--table NAME` a link. All else stays text."""
+    if links:
+        link = Markup('<a href="{0}#{1}">table {1}</a>')
+        return Markup().join(
+            link.format(links.here(table=each, sort=None, search=None), each)
+            if n % 2
+            else _prose(each)
+            for n, each in enumerate(_TABLE_OPTION.split(str(text)))
+        )
     parts = printable_lines(str(text)).split("`")
     if len(parts) % 2 == 0:
         return escape("`".join(parts))

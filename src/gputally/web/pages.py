@@ -50,7 +50,10 @@ class Sheet:
 
     def grid(self, name: str, size: int | None = None) -> Grid:
         if name != self.chosen:
-            return Grid(self.table(name), self._links, size=size or _FEW_ROWS)
+            table, size = self.table(name), size or _FEW_ROWS
+            # A link to just a few more rows would only be in the way.
+            whole = len(table.rows) <= 1.5 * size
+            return Grid(table, self._links, size=2 * size if whole else size)
         shown = self._shown
         return Grid(
             self.table(name), self._links, page=shown.page, size=size or ROWS, sort=shown.sort
@@ -144,6 +147,7 @@ def _asked(page: Page, pairs: Pairs) -> Pairs:
     usual = page.since and not given.keys() & {"since", "until"}
     return [
         *([("since", page.since)] if page.since and usual else []),
+        *((flag, "true") for flag in page.flags),
         *(each for each in pairs if each[0] not in dropped),
         *([("cluster", given["in"])] if "in" in given else []),
     ]

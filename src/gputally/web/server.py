@@ -35,14 +35,15 @@ class Server:
         commands: Commands,
         *,
         collecting: bool = False,
-        made_up_logs: bool = False,
+        demo_user: str | None = None,
     ) -> None:
+        """`demo_user` makes it the demo, whose logs are simulated too, seen as that owner."""
         _check_public(settings)
         # A mistyped time is refused now, not on every page.
         Site(replace(config, settings=replace(config.settings, saved=())), live=True).window  # noqa: B018
         self._settings = settings
         self.desk = Desk(config, settings, commands)
-        self.desk.is_demo = made_up_logs
+        self.desk.is_demo = demo_user is not None
         self._trouble: str | None = None
         self._has_store = collecting
         simulated = False
@@ -59,11 +60,13 @@ class Server:
         named = config.settings.saved and config.settings.scheduler not in (None, "none")
         unguarded = settings.on_loopback and not (settings.has_sign_in or settings.url)
         self.desk.only_simulated = simulated and unguarded and not (live_too or named)
-        if self.desk.only_simulated and not made_up_logs:  # This machine's may name real people.
+        if self.desk.only_simulated and not demo_user:  # This machine's may name real people.
             self._no_logs = tempfile.TemporaryDirectory()
             unlogged = replace(config.settings, violation_logs_path=self._no_logs.name)
             self.desk.config = replace(config, settings=unlogged)
-        self.doorkeeper = Doorkeeper(settings, open_to_all=self.desk.only_simulated)
+        self.doorkeeper = Doorkeeper(
+            settings, open_to_all=self.desk.only_simulated, guest=demo_user
+        )
         self._socket = _unix_socket(settings) if settings.socket else _tcp_socket(settings)
         self.port = 0 if settings.socket else self._socket.getsockname()[1]
         self.stopped = threading.Event()
@@ -106,8 +109,9 @@ class Server:
         logging.basicConfig(format="gputally: %(message)s")
         # A page must not wait 5 ms for each of its turns while a report is being made.
         sys.setswitchinterval(0.001)
-        if self._has_store:  # Live systems are asked only when somebody wants to know.
-            arguments = (FRONT_REPORTS, self.stopped)
+        # Live systems are asked only when somebody wants to know.
+        for names in FRONT_REPORTS if self._has_store else ():
+            arguments = (names, self.stopped)
             threading.Thread(target=self.desk.keep_ready, args=arguments, daemon=True).start()
         try:
             with suppress(KeyboardInterrupt):

@@ -17,6 +17,8 @@ class Page(Struct, frozen=True):
     present: bool = False  # Without a window it is about now, and not the last days.
     timeless: bool = False  # No window applies.
     mine: bool = False
+    slow: bool = False  # It reads days of readings.
+    flags: tuple[str, ...] = ()  # Always set for its report.
     more: tuple[str, ...] = ()  # Pages that are loaded into its foot.
 
 
@@ -38,18 +40,28 @@ _LISTED = [
     Page("nodes", "Infrastructure", "nodes", "nodes", _FLEET, fields=(), present=True),
     Page("gpus", "Cards", "gpus", under="nodes", timeless=True),
     Page("card", "Card", "card", "card", under="nodes", fields=(), since="24h"),
-    Page("job", "Workload", "job", "job", under="workloads", fields=(), present=True),
-    Page("why", "Rules", "why", under="alerts", fields=()),
+    Page(
+        *("job", "Workload", "job", "job"),
+        under="workloads",
+        fields=(),
+        present=True,
+        flags=("no-advice",),
+    ),
+    Page("advice", "Advice", "job", "advice", under="workloads", fields=(), present=True),
+    Page("why", "Rules", "why", "why", under="alerts", fields=()),
     Page("ledger", "Ledger", "ledger", "ledger", _MONEY),
-    Page("health", "Health", "health", menu=_CARE),
-    Page("alerts", "Alerts", "alerts", "alerts", _CARE, more=("audit",)),
+    Page("health", "Health", "health", menu=_CARE, slow=True),
+    Page("alerts", "Alerts", "alerts", "alerts", _CARE, more=("audit",), slow=True),
     Page("audit", "Sent and done", "audit", under="alerts"),
     Page("status", "Status", "store-status", menu=_CARE, timeless=True, more=("doctor",)),
     Page("doctor", "Doctor", "doctor", under="status", timeless=True),
 ]
 _REPORTS = {page.report for page in _LISTED}
-# What a server with a store makes before anybody asks.
-FRONT_REPORTS = list(dict.fromkeys(page.report for page in _LISTED if page.menu))
+# What a server with a store makes before anybody asks: in two lanes, so the slow delay no other.
+FRONT_REPORTS = [
+    list(dict.fromkeys(page.report for page in _LISTED if page.menu and page.slow == slow))
+    for slow in (False, True)
+]
 PAGES = {page.path: page for page in _LISTED} | {
     name: Page(name, view.menu or view.command, name, menu=view.menu and _MONEY)
     for name, view in VIEWS.items()

@@ -43,7 +43,7 @@ _VIEWS = (
         ("group", "owner", "pool", "model", "sharing", "containers"),
         picking=("group", "owner"),
     ),
-    View("job", ("id",)),
+    View("job", ("id", "no-advice")),
     View("why", ("id", "rule")),
     View("nodes", ("group", "node"), shared=("groups", "nodes", "memory", "slices")),
     View("gpus", ("nodelist", "model"), shared=("cards", "instances", "unseen")),

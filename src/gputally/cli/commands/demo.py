@@ -32,7 +32,7 @@ def command(no_serve: bool, store: str | None, host: str | None, port: int | Non
     from gputally.cli.main import run
     from gputally.cli.serving import require_server, serve
     from gputally.demo.fleet import simulate
-    from gputally.demo.tour import tour
+    from gputally.demo.tour import VISITOR, tour
 
     if store and ("://" in store or store.lower() == "none"):
         raise UsageError("The demo's --store is a file. Give a path such as demo.db.")
@@ -59,7 +59,7 @@ def command(no_serve: bool, store: str | None, host: str | None, port: int | Non
         hint = f"Any command reads the simulated fleet with --config {shlex.quote(config)}"
         if not no_serve:
             say(hint)
-            serve(read_config(config), host=host, port=port, made_up_logs=True)
+            serve(read_config(config), host=host, port=port, demo_user=VISITOR)
             return 0
         statuses = []
         for words in tour(fleet):

@@ -79,6 +79,15 @@ function dateFormats(chart) {
   return { tickformat: format, hoverformat: format, ...(chart.labels.length < 5 && { tickvals: chart.labels }) };
 }
 
+// Plotly's own add the year, and then overlap on a phone.
+const TIME_FORMATS = {
+  hoverformat: "%b %-d, %H:%M",
+  tickformatstops: [
+    { dtickrange: [null, 86_399_999], value: "%H:%M\n%b %-d" },
+    { dtickrange: [86_400_000, null], value: "%b %-d" },
+  ],
+};
+
 function draw(place) {
   const chart = JSON.parse(place.dataset.chart);
   const bars = chart.kind === "bars";
@@ -95,7 +104,7 @@ function draw(place) {
     xaxis: {
       showgrid: false, linecolor: colour("line"), spikecolor: colour("faint"), spikethickness: 1, tickangle: 0,
       ...(bars ? { type: "date", nticks: Math.min(chart.labels.length + 2, Math.floor(place.clientWidth / 70)), ...dateFormats(chart) }
-        : { type: "date", nticks: 7, range: [clock(chart, chart.from), clock(chart, chart.until)] }),
+        : { type: "date", nticks: 7, ...TIME_FORMATS, range: [clock(chart, chart.from), clock(chart, chart.until)] }),
     },
     yaxis: {
       gridcolor: colour("line"), zeroline: false, fixedrange: true, rangemode: "tozero", nticks: 5,
