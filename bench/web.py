@@ -1,9 +1,9 @@
 """The pages of a large simulated cluster, with its collector running, against /healthz.
 
-    python -m bench.web [--gpus 10240]
+    python -m bench.web [--gpus 10240] [--store PATH]
 
-The store is bench.ledger's: 30 days of runs and lines, the older days copied from the last. Only
-the last half hour has readings. The collector, another process, adds five minutes a minute.
+The store has 30 days of runs, lines and buckets, the older days copied from the last. The
+collector, another process, adds five minutes a minute.
 """
 
 import argparse
@@ -22,45 +22,61 @@ from pathlib import Path
 import httpx
 from msgspec.structs import replace
 
+from bench.buckets import fill_buckets
 from bench.ledger import copy_back, simulated_day
 from bench.timing import GPUTALLY, verdict
+from gputally.store.store import Store
 from tests.collect.world import DAY, HOUR, T0, World
 from tests.labs.prometheus import card
 
 FRONT = ["", "free", "workloads", "nodes", "ledger", "health", "alerts", "status"]
 FRONT += ["workloads?sort=-util_pct&page=3", "workloads?search=u42", "free?page=2", "metrics"]
+PARTS = ("faults", "advice", "why")
 READERS, TARGET_MS, BEAT = 20, 300, 150
 
 
-def fill(gpus: int, store: str) -> World:
+def running_world(gpus: int) -> World:
+    """The simulated day, after which every job that it cut short starts again."""
     world = simulated_day(gpus)
-    running = [run for run in world.runs if run.ended_at >= T0 + DAY]
-    world.collect(store, simulated=True)
-    copy_back(Path(store))
-    held: dict[str, int] = {}
-    for run in running:
+    for run in [run for run in world.runs if run.ended_at >= T0 + DAY]:
         again = dict.fromkeys(("id", "raw_id", "workload"), str(len(world.runs)))
         times = {"submitted_at": T0 + DAY, "started_at": T0 + DAY, "ended_at": T0 + 2 * DAY}
-        world.runs.append(run := replace(run, **again, **times))
-        held[run.nodes[0]] = held.get(run.nodes[0], 0) + round(run.gpus)
-        values = {"GPU_UTIL": int(run.summary), "FB_USED": 9000, "POWER_USAGE": 300, "GPU_TEMP": 60}
-        for index in run.grants[0].indexes:
-            labels = card(run.nodes[0], index, hpc_job=run.id)
-            for name, value in values.items():
-                samples = [(at, value) for at in range(T0 + DAY, T0 + DAY + HOUR, BEAT)]
-                world.series.append(({"__name__": f"DCGM_FI_DEV_{name}", **labels}, samples))
-    for node in world.nodes:
-        node.stocks = (replace(node.stocks[0], allocated=held.get(node.name, 0)),)
-    world.collect(store, at=24.5, since=None, simulated=True)
+        world.runs.append(replace(run, **again, **times))
     return world
 
 
+def collect_more(world: World, store: str, seconds: int) -> None:
+    """One pass, that much later, with samples of every card for the time between."""
+    running = (run for run in world.runs if run.ended_at > T0 + DAY)
+    holders = {(run.nodes[0], index): run for run in running for index in run.grants[0].indexes}
+    times = range(max(T0 + DAY, int(world.now) - 600), int(world.now) + seconds + 1, BEAT)
+    world.series = []
+    for node in world.nodes:
+        own = [holders.get((node.name, index)) for index in range(node.stocks[0].total)]
+        node.stocks = (replace(node.stocks[0], allocated=len(list(filter(None, own)))),)
+        for index, run in enumerate(own):
+            labels = card(node.name, index, **({"hpc_job": run.id} if run else {}))
+            values = {"GPU_UTIL": int(run.summary) if run else 0, "FB_USED": 9000 * bool(run)}
+            for name, value in (values | {"POWER_USAGE": 300, "GPU_TEMP": 60}).items():
+                samples = [(at, value) for at in times]
+                world.series.append(({"__name__": f"DCGM_FI_DEV_{name}", **labels}, samples))
+    world.now += seconds
+    world.collect(store, since=None, simulated=True)
+
+
 def keep_collecting(gpus: int, store: str, ready) -> None:
-    world = fill(gpus, store)
+    world = running_world(gpus)
+    if Path(store).exists():
+        world.now = Store.for_reading(store).clusters()[0].state.reached_at
+    else:
+        world.collect(store, simulated=True)
+        copy_back(Path(store))
+        collect_more(world, store, HOUR // 2)
+        fill_buckets(Path(store), world.runs)
     ready.send([(run.id, run.nodes[0]) for run in world.runs if run.ended_at > T0 + DAY])
     while True:
         time.sleep(60)
-        world.collect(store, at=(world.now - T0 + 300) / HOUR, since=None, simulated=True)
+        collect_more(world, store, 300)
 
 
 def milliseconds(client: httpx.Client, path: str) -> float:
@@ -104,14 +120,19 @@ def measure(url: str, jobs: list[tuple[str, str]], rounds: int) -> bool:
         "a job not seen before": "job?id={id}",
         "a card not seen before": "card?card={node}/0",
     }
+    later = {
+        f"a job's {part}, loaded later (3 times)": f"{part}?id={{id}}&part=1" for part in PARTS
+    }
     picked = random.Random(1).sample(list({node: id for id, node in jobs}.items()), rounds)
     for name, path in fresh.items():
         times[name] = [milliseconds(client, path.format(node=node, id=id)) for node, id in picked]
+    for name, path in later.items():
+        times[name] = [milliseconds(client, path.format(id=id)) for _, id in picked[:3]]
     floor = statistics.median(times["healthz"])
     print(f"One reader, {rounds} times each: median and p95 in ms, and the median over /healthz's")
     for name, own in times.items():
         middle = statistics.median(own)
-        label = name if name in fresh else f"/{name}"
+        label = name if name in fresh | later else f"/{name}"
         print(f"  {label:<44} {middle:8.1f} {p95(own):8.1f} {middle / floor:7.0f}", flush=True)
     unseen = [f"nodes?node={node}" for _, node in jobs[:: len(jobs) // 3]]
     together, errors = crowd(url, FRONT + unseen, rounds // 2)
@@ -130,9 +151,10 @@ def main() -> bool:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gpus", type=int, default=10_240)
     parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--store", help="keep the store here (8 GB), or use the one that is here")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        store, (ours, theirs) = f"{folder}/store.db", multiprocessing.Pipe()
+        store, (ours, theirs) = options.store or f"{folder}/store.db", multiprocessing.Pipe()
         collector = multiprocessing.get_context("spawn").Process(
             target=keep_collecting, args=(options.gpus, store, theirs), daemon=True
         )
