@@ -34,6 +34,7 @@ def stored_facts(
         spells=[*spells_in(store, cluster, window), *new_spells],
         nodes=nodes,
         stored_usage=partial(_usages, store),
+        everybodys=not cluster.state.unseen,
     )
 
 

@@ -274,6 +274,7 @@ class _Pass:
             state.unlisted_from = state.unlisted_from or due[keeper].start
         else:
             state.unlisted_from = None
+            keeper.check_sight(runs)
         keeper.take_runs(keeper.sighting.runs(runs or []), all_open=seen_now)
 
     def _review(self, *, resumed: bool) -> None:

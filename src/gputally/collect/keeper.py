@@ -86,6 +86,15 @@ class Keeper:
             yield
             self.store.save_state(self.cluster)
 
+    def check_sight(self, history: Sequence[Run]) -> None:
+        """A quiet pass shows an operator one owner too, so earlier passes count."""
+        assert self.sighting
+        state = self.state
+        state.several_owners |= len({run.owner for run in history}) > 1
+        state.unseen = self.sighting.why_unseen(self.now, several_owners=state.several_owners)
+        if state.unseen:
+            self._remarks.note(f"{self.cluster.label}: runs may be missing. {state.unseen}")
+
     def take_runs(self, runs: Sequence[Run], *, all_open: bool) -> None:
         assert self.sighting
         state = self.state

@@ -17,6 +17,8 @@ from gputally.model.runs import Phase, Run
 from gputally.model.scheduler import RunQuery, Scheduler
 from gputally.model.window import Window
 
+_PROBE_SECONDS = 60
+
 
 class Sighting(Struct, eq=False):
     scheduler: Scheduler
@@ -40,6 +42,21 @@ class Sighting(Struct, eq=False):
             except SourceError as error:
                 remarks.note(f"When nodes were out of service is not known: {error}")
         return spells_of(self.snapshot, past, window, remarks)
+
+    def why_unseen(self, now: float, *, several_owners: bool) -> str | None:
+        """Why runs may be missing from its history, as a sentence."""
+        if self.scheduler.system == "kubernetes":  # Its pods are its history too.
+            nodes = self.snapshot.nodes if self.snapshot else ()
+            hidden = any(stock.allocated is None for node in nodes for stock in node.stocks)
+            return "Not all of its pods or claims can be listed." if hidden else None
+        if several_owners:
+            return None
+        try:
+            probe = Window(now - _PROBE_SECONDS, now)
+            self.scheduler.history(RunQuery(window=probe, detailed=False, everybodys=True))
+        except SourceError as error:
+            return str(error)
+        return None
 
 
 def sight(scheduler: Scheduler, remarks: Remarks) -> list[Sighting]:

@@ -19,7 +19,7 @@ from gputally.model.scheduler import Scheduler
 from gputally.model.telemetry import Chunk, Query, Telemetry
 from gputally.model.window import Window
 from gputally.reports.connect.telemetry import connect
-from gputally.reports.ledger_doubts import note_unknown_nodes, why_unseen
+from gputally.reports.ledger_doubts import without_capacity
 from gputally.reports.site import Site
 
 Found = tuple[Sighting, list[Run]]
@@ -36,7 +36,7 @@ def live_account(site: Site, edges_of: Callable[[Window, Calendar], list[float]]
         window = Window(window.start, site.now)
     calendar = Calendar()
     edges = edges_of(window, calendar)
-    unseen = {each: why_unseen(each, runs, window.end, site.remarks) for each, runs in found}
+    unseen = {each.name: _why_unseen(site, each, runs, window) for each, runs in found}
     facts = [
         Facts(
             cluster=sighting.name,
@@ -45,7 +45,7 @@ def live_account(site: Site, edges_of: Callable[[Window, Calendar], list[float]]
             spells=sighting.spells(window, site.remarks),
             nodes=sighting.snapshot.nodes if sighting.snapshot else [],
             stored_usage=sighting.scheduler.stored_usage,
-            everybodys=not unseen[sighting],
+            everybodys=not unseen[sighting.name],
         )
         for sighting, runs in found
     ]
@@ -61,19 +61,12 @@ def live_account(site: Site, edges_of: Callable[[Window, Calendar], list[float]]
     for drawing in drawings:
         books.extend(drawing.finish(calendar.edges(window, "hour")))
     without_nodes = {each.cluster for each in facts if not each.nodes and not each.spells}
-    note_unknown_nodes(without_nodes, site.remarks)
-    for sighting, why in unseen.items():
-        if why:
-            site.remarks.note(
-                f"Only the runs that were seen on {sighting.name or 'the cluster'} are counted, so "
-                f"its free hours are not known. {why}"
-            )
     return Account(
         books=books,
         window=window,
         edges=edges,
         calendar=calendar,
-        without_nodes=without_nodes | {each.name for each, why in unseen.items() if why},
+        without_nodes=without_capacity(without_nodes, unseen, site.remarks),
         has_readings=has_readings,
     )
 
@@ -89,6 +82,13 @@ def _gather(site: Site, scheduler: Scheduler, window: Window | None) -> list[Fou
     for name in history.keys() - sightings.keys():
         sightings[name] = Sighting(scheduler, name, None)
     return [(each, each.runs(history.get(name, ()))) for name, each in sightings.items()]
+
+
+def _why_unseen(site: Site, sighting: Sighting, runs: list[Run], window: Window) -> str | None:
+    blame = f"Cluster {sighting.name}:"
+    if sighting.snapshot and any(each.message.startswith(blame) for each in site.remarks.problems):
+        return "Its history could not be read."
+    return sighting.why_unseen(window.end, several_owners=len({run.owner for run in runs}) > 1)
 
 
 def _extent(found: Sequence[Found], window: Window | None, now: float) -> Window:

@@ -7,7 +7,7 @@ from gputally.model.calendar import Calendar
 from gputally.model.errors import SourceError
 from gputally.model.ledger import Account, Books
 from gputally.model.window import Window, iso_utc
-from gputally.reports.ledger_doubts import note_unknown_nodes
+from gputally.reports.ledger_doubts import without_capacity
 from gputally.reports.site import Site
 from gputally.store.lines import Lines
 from gputally.store.runs import Runs
@@ -37,13 +37,13 @@ def stored_account(
             _note_uncollected(site, cluster, window)
             books.extend(_Reader(site, store, cluster, by_workload).books(edges))
         without_nodes = {each.name for each in clusters if not Runs(store, each).has_snapshot()}
-        note_unknown_nodes(without_nodes, site.remarks)
+        unseen = {each.name: each.state.unseen for each in clusters}
         return Account(
             books=books,
             window=window,
             edges=edges,
             calendar=store.calendar,
-            without_nodes=without_nodes,
+            without_nodes=without_capacity(without_nodes, unseen, site.remarks),
             has_readings=any(each.state.has_buckets for each in clusters),
         )
 

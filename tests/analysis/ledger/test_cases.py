@@ -9,7 +9,7 @@ from gputally.model.fleet import Stock
 from gputally.model.runs import Grant, Phase, Sharing
 from gputally.reports.ledger import ledger_report
 from gputally.reports.site import Site
-from tests.collect.world import DAY, HOUR, T0, World, job, node, readings
+from tests.collect.world import DAY, HOUR, T0, World, job, node, readings, stored
 from tests.labs.prometheus import card, series
 from tests.slurm_text import NOW, js1
 
@@ -269,19 +269,24 @@ class Private(World):
         return super().history(query)
 
 
-def test_where_jobs_are_private_nobody_is_a_sole_tenant_and_no_hour_is_free():
+def test_where_jobs_are_private_nobody_is_a_sole_tenant_and_no_hour_is_free(tmp_path):
     """The busy card may be a hidden neighbour's, and so may the other two."""
     run = job(1, 0, 10, grants=(Grant(node="n1", model="a100", gpus=1, cards=1),))
     cards = [steady("DCGM_FI_DEV_GPU_UTIL", card("n1", n), 80 * (n == 3)) for n in range(4)]
     assert World([run], cards).live().hours("free", *USE) == pytest.approx([182, 10, 8, 2, 0])
-    ledger = Private([run], cards).live()
-    assert ledger.hours("free", *USE) == [None, 10, 0, 0, 10]
-    assert "its free hours are not known. Slurm has PrivateData=jobs." in ledger.notes
+    world, store = Private([run], cards), str(tmp_path / "store.db")
+    world.collect(store)
+    for ledger in (world.live(), stored(store)):
+        assert ledger.hours("free", *USE) == [None, 10, 0, 0, 10]
+        assert "its free hours are not known. Slurm has PrivateData=jobs." in ledger.notes
 
 
-def test_an_operator_sees_several_owners_and_so_all_of_them():
+def test_an_operator_sees_several_owners_and_so_all_of_them(tmp_path):
     world = Private([job(1, 0, 10), job(2, 0, 2, "n2", owner="bob")])
     assert world.live().hours("free", "held") == [180, 12]
+    for hour in (12, 24):  # The second pass sees nobody.
+        world.collect(store := str(tmp_path / "store.db"), at=hour)
+    assert stored(store).hours("free", "held") == [180, 12]
 
 
 def test_a_cluster_whose_history_failed_is_not_all_free():
