@@ -80,7 +80,11 @@ def _explained(
         rows = [*map(_row, results)]
         if verdict:
             of_owner = explain_owner(policy.rule, verdict, run.owner)
-            yield run, _window_row(site, run) + rows, [*map(_row, of_owner)]
+            yield (
+                run,
+                _window_row(site, run) + rows,
+                [_row(e) | {"of_owner": True} for e in of_owner],
+            )
         elif all(each.holds for each in results):
             from gputally.reports import idle_jobs_report
 
