@@ -41,13 +41,16 @@ class Attribution:
         self._now = now
         self._surroundings = surroundings
         self._names = NodeNames({node for stay in stays for node in stay.run.nodes})
+        self._found: dict[str | None, str | None] = {}
         self._named_before: defaultdict[Stay, set[str]] = defaultdict(set)
 
     def node_of(self, device: Device) -> str | None:
-        found = self._names.find(device.node)
-        if found is None and device.node and is_address(device.node):
-            found = self._by_address.find(device.node)
-        return found
+        if (label := device.node) not in self._found:
+            found = self._names.find(label)
+            if found is None and label and is_address(label):
+                found = self._by_address.find(label)
+            self._found[label] = found
+        return self._found[label]
 
     @cached_property
     def _by_address(self) -> NodeNames:

@@ -100,6 +100,10 @@ class HealthTables:
         self._checked[HealthCheck.NVSWITCH] = {
             card.key for card in self._cards if (card.cluster, card.node) in watched
         }
+        self._covered = {
+            check: self._checked[check] | self._checked[_EITHER.get(check, check)]
+            for check in HealthCheck
+        }
 
     def headline(self) -> str:
         counts = Counter(finding.severity for finding in self._findings)
@@ -193,15 +197,16 @@ class HealthTables:
         return scheduler.how_to_close(listed.snapshot.cluster, listed.node.name, reason)
 
     def _unchecked(self, card: Device) -> list[HealthCheck]:
-        checked = {check for check, cards in self._checked.items() if card.key in cards}
-        return [each for each in HealthCheck if not {each, _EITHER.get(each)} & checked]
+        key = card.key
+        return [check for check, cards in self._covered.items() if key not in cards]
 
     def _check_rows(self) -> list[Row]:
-        unchecked = Counter(check for card in self._cards for check in self._unchecked(card))
+        keys = {card.key for card in self._cards}
+        unchecked = {check: len(keys - cards) for check, cards in self._covered.items()}
         gravest = {finding.check: finding.severity for finding in reversed(self._findings)}
         rows = []
         for check in HealthCheck:
-            checked = sum(card.key in self._checked[check] for card in self._cards)
+            checked = len(keys & self._checked[check])
             status = "ok" if checked else "not applicable"
             if unchecked[check] or not self._cards:
                 status = PARTLY_CHECKED if checked else NOT_CHECKED

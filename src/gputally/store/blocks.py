@@ -244,10 +244,9 @@ class Blocks:
             text: msgspec.json.decode(text, type=Holder) if text else None
             for text in names["holder"].unique()
         }
-        channels = [
-            Channel(by_id[device], _READINGS[reading], holders[holder], detail)
-            for _, device, reading, holder, detail in names.iter_rows()
-        ]
+        lookups = (by_id.__getitem__, _READINGS.__getitem__, holders.__getitem__, str)
+        fields = (map(f, names[n].to_list()) for f, n in zip(lookups, CHANNEL, strict=True))
+        channels = list(map(Channel, *fields))
         spans = _in_order(rows, heads.join(names, on=CHANNEL))
         return Chunk(window=window, devices=list(devices.values()), channels=channels, spans=spans)
 

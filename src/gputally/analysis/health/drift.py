@@ -44,11 +44,13 @@ def compare_settings(logbook: Logbook) -> tuple[list[Finding], set[str]]:
 
 
 def _current_settings(logbook: Logbook) -> dict[tuple[str, str], _Setting]:
-    settings = {}
+    settings, tails, last_sampled = {}, [], defaultdict[str, float](float)
+    for tail in logbook.tails:
+        last_sampled[tail.card] = max(last_sampled[tail.card], tail.last_at or 0)
+        tails += [tail] if tail.reading in SETTING_READINGS else []
     for card, device in logbook.devices.items():
-        if device.driver and (until := logbook.last_sampled.get(card)):
+        if device.driver and (until := last_sampled.get(card)):
             settings[_DRIVER, card] = _Setting(device, device.driver, 0, until)
-    tails = (tail for tail in logbook.tails if tail.reading in SETTING_READINGS)
     for tail in sorted(tails, key=lambda tail: SETTING_READINGS.index(tail.reading)):
         if tail.value is not None and tail.last_at is not None:
             is_ecc = tail.reading is Reading.ECC_MODE

@@ -1,14 +1,13 @@
 """Folds chunks of readings into sightings of each sign. Memory does not grow with the window."""
 
 from collections.abc import Iterator, Sequence
-from functools import cache
 from typing import Any
 
 import polars as pl
-from msgspec import Struct
 
 from gputally.analysis.health.presence import VITAL, Presence, add_window
 from gputally.analysis.health.sign import LAST, Seen, Shape, Sign
+from gputally.analysis.health.tails import Name, Tails
 from gputally.model.readings import Device, Hardware, Reading
 from gputally.model.telemetry import Chunk
 from gputally.model.window import Window
@@ -17,20 +16,6 @@ GAP_SECONDS = 300  # Sightings closer than this are one episode.
 EXPORTER_LAG_SECONDS = 30  # dcgm-exporter serves a value for this long before it looks again.
 
 _STAYS = (Shape.STATE, Shape.CODE)
-
-
-class Tail(Struct, gc=False):
-    """Where one channel had got to at the end of the last chunk."""
-
-    card: str
-    reading: Reading
-    detail: str
-    value: float | None = None
-    last_at: float | None = None
-    end: float | None = None
-    seconds: float = 0.0
-    samples: int = 0
-    changed: Window | None = None  # Between which two samples its value last changed.
 
 
 class Spans:
@@ -65,28 +50,27 @@ class Logbook:
         self.signs = signs
         self.presence = Presence(silent_seconds)
         self.devices: dict[str, Device] = {}  # Cards and switches, by key, as last seen.
-        self.cards: dict[str, int] = {}
-        self.tails: list[Tail] = []
-        self.last_sampled: dict[str, float] = {}
-        self._channels: dict[tuple[str, Reading, str], int] = {}
+        self.tails = Tails()
+        self.cards = self.tails.cards
         self._seen: dict[tuple[Sign, int, float | None], Seen] = {}
 
     def add(self, chunk: Chunk) -> Spans:
         for device in chunk.devices:
             if device.instance is None and device.hardware is not Hardware.HOST:
                 self.devices[device.card_key] = device
-        frame = self._linked(chunk)
+        frame = self.tails.linked(chunk, self.devices)
         self._note_presence(frame)
         spans = Spans(frame)
         for sign in self.signs:
             for episode in _episodes(sign, spans.of(sign.readings, sign.beside)):
                 self._note(sign, episode)
-        self._note_tails(frame)
+        self.tails.advance(frame)
         return spans
 
     def sightings(self) -> Iterator[tuple[Sign, Device, Seen]]:
+        tails = list(self.tails) if self._seen else []
         for (sign, channel, _), seen in self._seen.items():
-            tail = self.tails[channel]
+            tail = tails[channel]
             seen.watched_seconds = tail.seconds
             if sign.shape is not Shape.RISE:
                 vanished = (self.presence.until(tail.card) or 0) - (tail.end or 0) > GAP_SECONDS
@@ -95,74 +79,31 @@ class Logbook:
                     seen.ongoing = False if sign.sparse else None
             yield sign, self.devices[tail.card], seen
 
-    def _linked(self, chunk: Chunk) -> pl.DataFrame:
-        """The spans under our own channel numbers, each with the one before it."""
-        rows = []
-        for place, channel in enumerate(chunk.channels):
-            device = channel.device
-            if channel.holder or device.card_key not in self.devices:
-                continue
-            key = (device.key, channel.reading, channel.detail)
-            if (number := self._channels.get(key)) is None:
-                number = self._channels[key] = len(self.tails)
-                self.tails.append(Tail(device.card_key, channel.reading, channel.detail))
-            tail = self.tails[number]
-            card = self.cards.setdefault(tail.card, len(self.cards))
-            names = (place, number, card, channel.reading.value, channel.detail)
-            rows.append((*names, tail.value, tail.last_at, tail.end))
-        channels = pl.DataFrame(rows, schema=_channel_schema(), orient="row")
-        first = pl.col("channel").ne_missing(pl.col("channel").shift())
-
-        def previous(column: str) -> pl.Expr:
-            return pl.when(first).then(f"tail_{column}").otherwise(pl.col(column).shift())
-
-        return (
-            chunk.spans.rename({"channel": "place"})
-            .join(channels, on="place", maintain_order="left")
-            .with_columns(
-                before=previous("last"),
-                before_at=previous("last_at"),
-                quiet=pl.col("start") - previous("end"),
-            )
-            .with_columns(rise=(LAST - pl.col("before")).clip(0))
-            .drop("place", "tail_last", "tail_last_at", "tail_end")
-        )
-
     def _note_presence(self, frame: pl.DataFrame) -> None:
-        parted = pl.col("quiet").fill_null(0) > self.presence.silent_seconds
+        silent, start, end = self.presence.silent_seconds, pl.col("start"), pl.col("end")
+        apart = start > end.cum_max().shift().over("card") + silent
         stays = (
-            frame.filter(pl.col("reading").is_in([each.value for each in VITAL]))
-            .group_by("channel", parted.cum_sum().alias("stay"))
-            .agg(pl.col("start").min(), pl.col("end").max())
-            .sort("start")
+            frame.lazy()
+            .filter(pl.col("reading").is_in([each.value for each in VITAL]))
+            .group_by("channel", stay=(pl.col("quiet").fill_null(0) > silent).cum_sum())
+            .agg(pl.col("card").first(), start.min(), end.max())
+            .sort("card", "start")
+            .group_by("card", stay=apart.fill_null(False).cum_sum(), maintain_order=True)
+            .agg(start.min(), end.max())
+            .collect()
         )
-        for channel, _, start, end in stays.iter_rows():
-            self.presence.add(self.tails[channel].card, Window(start, end))
-
-    def _note_tails(self, frame: pl.DataFrame) -> None:
-        changed = pl.col("before") != LAST
-        ends = frame.group_by("channel").agg(
-            pl.col("last", "last_at", "end").last(),
-            pl.col("seconds").sum(),
-            pl.len(),
-            pl.col("before_at", "start").filter(changed).last(),
-        )
-        for channel, value, last_at, end, seconds, samples, before_at, at in ends.iter_rows():
-            tail = self.tails[channel]
-            tail.value, tail.last_at, tail.end = value, last_at, end
-            self.last_sampled[tail.card] = max(last_at, self.last_sampled.get(tail.card, 0))
-            tail.seconds += seconds
-            tail.samples += samples
-            tail.changed = tail.changed if at is None else Window(before_at, at)
+        cards = list(self.cards)
+        for card, _, since, until in stays.iter_rows():
+            self.presence.add(cards[card], Window(since, until))
 
     def _note(self, sign: Sign, episode: dict[str, Any]) -> None:
-        tail = self.tails[episode["channel"]]
-        moment = self._moment(sign, tail, episode)
+        name = self.tails.names[episode["channel"]]
+        moment = self._moment(sign, name, episode)
         key = (sign, episode["channel"], episode["last"] if sign.shape is Shape.CODE else None)
         if (seen := self._seen.get(key)) is None:
             seen = self._seen[key] = Seen(
-                reading=tail.reading,
-                detail=tail.detail,
+                reading=name.reading,
+                detail=name.detail,
                 value=episode["last"],
                 first_at=episode["start"],
                 last_at=episode["start"],
@@ -180,7 +121,7 @@ class Logbook:
         if moment:
             add_window(seen.moments, moment, 0 if sign.shape in _STAYS else GAP_SECONDS)
 
-    def _moment(self, sign: Sign, tail: Tail, episode: dict[str, Any]) -> Window | None:
+    def _moment(self, sign: Sign, name: Name, episode: dict[str, Any]) -> Window | None:
         """None for a state that was only found, or found again, and not seen to begin."""
         start, before = episode["start"], episode["before"]
         if sign.shape is Shape.SPELL:
@@ -189,23 +130,13 @@ class Logbook:
             return Window(episode["before_at"], episode["last_at"])
         if sign.sparse and (before is None or episode["quiet"] > GAP_SECONDS):
             scrape_before = start - max(episode["step"], 1)
-            if self.presence.covers(tail.card, scrape_before, start):
+            if self.presence.covers(name.card, scrape_before, start):
                 return Window(scrape_before - EXPORTER_LAG_SECONDS, start)
         if before is None or before == episode["last"]:
             return None
-        if tail.reading is Reading.XID_EVENTS_RECENT and before > episode["last"]:
+        if name.reading is Reading.XID_EVENTS_RECENT and before > episode["last"]:
             return None  # An earlier event has left the exporter's window.
         return Window(episode["before_at"] - EXPORTER_LAG_SECONDS, start)
-
-
-@cache
-def _channel_schema() -> dict[str, Any]:
-    return {
-        **dict.fromkeys(("place", "channel", "card"), pl.UInt32),
-        "reading": pl.Enum([each.value for each in Reading]),
-        "detail": pl.Categorical,
-        **dict.fromkeys(("tail_last", "tail_last_at", "tail_end"), pl.Float64),
-    }
 
 
 def _episodes(sign: Sign, spans: pl.DataFrame) -> Iterator[dict[str, Any]]:
