@@ -9,7 +9,8 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 
 import uvicorn
@@ -19,12 +20,18 @@ from gputally.config.decode import nearest
 from gputally.config.load import Config
 from gputally.model.errors import GputallyError, UsageError
 from gputally.reports.site import Site
+from gputally.web.answers import Commands, load_commands
 from gputally.web.app import make_app
-from gputally.web.desk import Commands, Desk
+from gputally.web.desk import Desk
 from gputally.web.settings import ServeSettings
 from gputally.web.signin import Doorkeeper
 from gputally.web.sitemap import FRONT_REPORTS
 from gputally.web.views import VIEWS
+from gputally.web.workers import Workers
+
+# From this size of store on, reports take long enough to be worth processes of their own.
+LARGE_STORE_BYTES = 64 * 2**20
+_SIZE_CHECK_SECONDS = 600
 
 
 class Server:
@@ -46,6 +53,7 @@ class Server:
         self.desk.is_demo = demo_user is not None
         self._trouble: str | None = None
         self._has_store = collecting
+        self._commands = commands
         simulated = False
         try:
             site = Site(config)
@@ -109,6 +117,9 @@ class Server:
         logging.basicConfig(format="gputally: %(message)s")
         # A page must not wait 5 ms for each of its turns while a report is being made.
         sys.setswitchinterval(0.001)
+        if self._has_store:
+            self._hire_if_large()
+            threading.Thread(target=self._watch_size, daemon=True).start()
         # Live systems are asked only when somebody wants to know.
         for names in FRONT_REPORTS if self._has_store else ():
             arguments = (names, self.stopped)
@@ -119,9 +130,22 @@ class Server:
         finally:
             self.stopped.set()
             self._socket.close()
+            if self.desk.workers:
+                self.desk.workers.close()
 
     def stop(self) -> None:
         self._uvicorn.should_exit = True
+
+    def _watch_size(self) -> None:
+        while not (self.desk.workers or self.stopped.wait(_SIZE_CHECK_SECONDS)):
+            self._hire_if_large()
+
+    def _hire_if_large(self) -> None:
+        with suppress(GputallyError):
+            if stored := Site(self.desk.config).stored:
+                with closing(stored.store.database) as database:
+                    if database.size_bytes() >= LARGE_STORE_BYTES:
+                        self.desk.workers = Workers(partial(load_commands, self._commands))
 
 
 def _check_public(settings: ServeSettings) -> None:
