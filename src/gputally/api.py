@@ -1,6 +1,5 @@
 """The reports as Python functions. Each is its command, and never sends or changes anything."""
 
-import inspect
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from gputally.model.report import Report
 from gputally.render.frames import as_frame
 from gputally.render.page import as_html
 from gputally.render.terminal import Terminal
+from gputally.web.calling import body_of, own_parameters, parsed
 
 Path = str | os.PathLike[str]
 Names = str | Sequence[str]
@@ -164,26 +164,24 @@ def impact(rules: Names = (), **sources: Unpack[Sources]) -> Result:
 
 
 def _ask(name: str, arguments: object, sources: Sources, **options: object) -> Result:
-    """Through the command's own parser, so that the two cannot come to differ."""
     if unknown := sources.keys() - Sources.__annotations__.keys():
         raise TypeError(f"{name}() got an unexpected keyword argument {unknown.pop()!r}")
-    words = [
-        f"--{'from' if key == 'saved' else key.replace('_', '-')}={text}"
+    given = [
+        ("from" if key == "saved" else key.replace("_", "-"), text)
         for key, value in {**sources, **options}.items()
         for text in _texts(value)
     ]
     command = program.get_command(click.Context(program), name)
     assert command
-    assert command.callback
     try:
-        context = command.make_context(name, [*words, "--", *_texts(arguments)])
+        context = parsed(command, given, _texts(arguments))
     except click.ClickException as error:
         raise UsageError(error.format_message()) from None
-    values = {key: each for key, each in context.params.items() if key not in ("watch", "interval")}
-    common = {key: values.pop(key) for key in COMMON_KEYS}
+    own = {key: context.params[key] for key in own_parameters(command)}
+    common = {key: context.params[key] for key in COMMON_KEYS}
     with context:
         config = read_config(common.pop("config"), common)
-        return _result(make_report(config, inspect.unwrap(command.callback), values))
+        return _result(make_report(config, body_of(command), own))
 
 
 def _texts(value: object) -> list[str]:

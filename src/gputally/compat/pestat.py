@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from gputally import __version__
 from gputally.compat.flags import Flags, ReadConfig
 from gputally.compat.pestat_lines import HEADER, Layout, Line, NodeJob, lines_of
-from gputally.model.errors import SourceError, UsageError
-from gputally.model.hostlist import expand_hosts
+from gputally.model.errors import SourceError
+from gputally.model.hostlist import hosts_named
 from gputally.model.remarks import Problem
 from gputally.reports.connect.slurm import fetcher_of
 from gputally.reports.site import Site
@@ -94,10 +94,7 @@ def _listed(text: str | None) -> list[str]:
 
 
 def _selected(lines: list[Line], flags: argparse.Namespace) -> list[Line]:
-    try:
-        hosts = set(expand_hosts(flags.hosts or ""))
-    except ValueError as error:
-        raise UsageError(f"-n: {error}. Write it like a01,h[01-04].") from None
+    hosts = set(hosts_named(flags.hosts or "", "-n"))
     states = [{_SAME_STATE.get(f, f) for f in state_flags(each)} for each in _listed(flags.states)]
     lines = [
         line

@@ -14,6 +14,7 @@ from gputally.model.hostlist import expand_hosts
 from gputally.model.report import Report
 from gputally.model.window import parse_instant
 from gputally.reports.site import Site
+from gputally.web.calling import body_of, own_parameters, parsed
 from gputally.web.refusal import BAD_REQUEST, Refusal
 from gputally.web.views import View
 
@@ -41,7 +42,7 @@ class Question(Struct, frozen=True):
     since: str | None = None
     until: str | None = None
     clusters: tuple[str, ...] = ()
-    picked: bool = False  # An option chose whose rows it has.
+    picked: tuple[tuple[str, str], ...] = ()  # Each option that chose whose rows it has.
     about_one: bool = False  # It is all about the workload that its argument names.
 
 
@@ -56,19 +57,12 @@ class Door:
     """A command, as far as requests may reach it."""
 
     def __init__(self, view: View, command: click.Command) -> None:
-        assert command.callback
         self.view = view
         self.help = inspect.cleandoc(command.help or "").partition("\b")[0].strip()
         self._command = command
-        self._body = inspect.unwrap(command.callback)
-        self._own = [
-            each
-            for each in command.params
-            if each.name in list(inspect.signature(self._body).parameters)[1:]
-        ]
-        self.parameters = {
-            public_name(each): each for each in self._own if public_name(each) in view.options
-        }
+        self._body, self._own = body_of(command), own_parameters(command)
+        offered = {public_name(each): each for each in self._own.values()}
+        self.parameters = {name: each for name, each in offered.items() if name in view.options}
         assert set(self.parameters) == set(view.options), f"{view.command} lacks an option"
         self._names = {
             flag.lstrip("-"): name for name, each in self.parameters.items() for flag in each.opts
@@ -92,21 +86,20 @@ class Door:
         values = self._parsed(given)
         return Question(
             self.view.name,
-            tuple((each.name, values[each.name]) for each in self._own if each.name),
+            tuple((name, values[name]) for name in self._own),
             given.get("since", [None])[-1],
             given.get("until", [None])[-1],
             tuple(sorted({name for each in given.get("cluster", ()) for name in each.split(",")})),
-            picked=not set(given).isdisjoint(self.view.picking),
+            picked=tuple((key, each) for key in self.view.picking for each in given.get(key, ())),
             about_one="id" in given and isinstance(self.parameters["id"], click.Argument),
         )
 
     def answer(self, site: Site, question: Question) -> Report:
         try:
             site.window  # noqa: B018 - an empty window is refused even where it has no use
-            report: Report = self._body(site, **dict(question.arguments))
+            return self._body(site, **dict(question.arguments))
         except UsageError as error:
             raise self._refusal(str(error)) from None
-        return report
 
     def _given(self, pairs: Pairs) -> dict[str, list[str]]:
         given: dict[str, list[str]] = {}
@@ -126,8 +119,8 @@ class Door:
         return given
 
     def _parsed(self, given: dict[str, list[str]]) -> dict[str, Any]:
-        """Through the command's own parser, in a form in which no value can become an option."""
-        options, arguments = [], []
+        options: list[tuple[str, str | None]] = []
+        arguments: list[str] = []
         for name, parameter in self.parameters.items():
             values = given.get(name, [])
             if isinstance(parameter, click.Argument):
@@ -135,11 +128,11 @@ class Door:
                     raise Refusal(BAD_REQUEST, "it is missing.", name)
                 arguments += values if parameter.nargs < 0 else values[-1:]
             elif not getattr(parameter, "is_flag", False):
-                options += [f"--{name}={value}" for value in values]
+                options += [(name, value) for value in values]
             elif values and is_true(name, values[-1]):
-                options.append(f"--{name}")
+                options.append((name, None))
         try:
-            return self._command.make_context(self.view.name, [*options, "--", *arguments]).params
+            return parsed(self._command, options, arguments).params
         except click.BadParameter as error:
             wrong = public_name(error.param) if error.param else None
             raise Refusal(BAD_REQUEST, error.message or "it is missing.", wrong) from None
@@ -161,9 +154,6 @@ def is_true(name: str, text: str) -> bool:
 
 def _check_hosts(text: str) -> None:
     try:
-        # Not through the cache, which would keep a million names for each such request.
-        count = len(expand_hosts.__wrapped__(text))
+        expand_hosts(text, most=MOST_HOSTS)
     except ValueError as error:
         raise Refusal(BAD_REQUEST, f"{error}.", "nodelist") from None
-    if count > MOST_HOSTS:
-        raise Refusal(BAD_REQUEST, f"name at most {MOST_HOSTS:,} nodes.", "nodelist")
