@@ -1,11 +1,17 @@
 """Every route in every role. The made-up site's names are in tests/labs/web.py."""
 
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from gputally.web import wire
+from gputally.model.report import Column, Report, Table
+from gputally.model.runs import Phase, Run
+from gputally.web import access, guard, wire
+from gputally.web.questions import Door
 from gputally.web.sitemap import PAGES
+from gputally.web.viewers import Viewer
 from gputally.web.views import VIEWS
 from tests.labs.web import CONFIG, JOBS, PODS, as_user, saved_site
 
@@ -112,6 +118,97 @@ def test_a_filter_does_not_turn_a_total_into_somebodys_figures(site):
     reply = site.get("/api/v1/workloads?owner=boris", headers=as_user("annika"))
     assert reply.json()["tables"]["workloads"] == {"rows": [], "total": None}
     assert "1 workload" not in site.get("/workloads?owner=boris", headers=as_user("annika")).text
+
+
+@pytest.mark.parametrize("mine", ["", "&mine"])
+@pytest.mark.parametrize(
+    "query",
+    ["workloads?owner=", "workloads?owner=annika&owner=", "rightsize?owner=", "audit?owner="],
+)
+def test_somebody_with_jobs_looks_like_somebody_without(site, query, mine):
+    def answer(owner):
+        document = site.get(f"/api/v1/{query}{owner}{mine}", headers=as_user("annika")).json()
+        tables = document["tables"].values()
+        return [(len(table["rows"]), table["total"]) for table in tables], document["notes"]
+
+    assert answer("boris") == answer("nobody")
+
+
+def test_ones_own_name_and_people_keep_their_total(site):
+    for user in ("boris", "lee"):
+        reply = site.get("/api/v1/workloads?owner=boris", headers=as_user(user))
+        assert reply.json()["tables"]["workloads"]["total"]["gpus"] == 1
+
+
+def test_a_note_names_nobody_elses_job(serve, tmp_path):
+    site = serve(CONFIG, **{"from": saved_site(tmp_path)[:2]})  # Without telemetry.
+    for user, named in (("annika", "7101"), ("boris", "(others)")):
+        notes = site.get("/api/v1/workloads", headers=as_user(user)).json()["notes"]
+        assert f"No GPU figures for 3 runs, such as {named}:" in " ".join(notes)
+
+
+def test_a_forged_owner_label_does_not_show_that_owners_sums(serve):
+    site = serve(CONFIG.replace("ns-walnut", "ns-hazel"))  # Its pod is labelled as annika's.
+
+    def hours(user, groups):
+        reply = site.get("/api/v1/why?id=ns-hazel/elder", headers=as_user(user, groups))
+        rows = reply.json()["tables"]["conditions"]["rows"]
+        return [row["value"] for row in rows if row["condition"] == "gpu_hours_threshold"]
+
+    assert (hours("root", ""), hours("nina", "vision")) == ([30], ["(others)"])
+
+
+def filtered(runs, rows=(), notes=()):
+    directory = access.Directory()
+    same = {"system": "slurm", "cluster": "a", "scheduler": None, "kind": "job"}
+    directory.add(
+        Run(id=n, raw_id=n, workload=n, owner=owner, phase=Phase.ENDED, **same) for n, owner in runs
+    )
+    table = Table(name="findings", title="", columns=[Column("id")], rows=[*rows])
+    report = Report(name="alerts", title="", as_of=0, tables=[table], notes=[*notes])
+    return access.seen_by(Viewer(user="ann"), VIEWS["alerts"], report, directory, picked=())
+
+
+def test_a_job_id_of_ones_own_opens_no_namesake_on_another_cluster():
+    rows = [{"id": "7", "owner": "ann"}, {"id": "7", "owner": "bob"}]
+    assert filtered([("7", "ann")], rows).tables[0].rows == rows[:1]
+
+
+@pytest.mark.parametrize(
+    ("note", "seen"),
+    [
+        ("job 7 ran for 7 days on 7 GPUs", "job (others) ran for 7 days on 7 GPUs"),
+        ("2 runs (7, for one)", "2 runs ((others), for one)"),
+        ("hung by 123456, not job 8", "hung by (others), not job 8"),
+        ("ask bob@example.org or Bob, not ann", "ask (others) or (others), not ann"),
+        ("kept for bob/ticket", "kept for (others)"),
+    ],
+)
+def test_free_text_loses_other_peoples_names_and_no_number(note, seen):
+    runs = [("7", "bob"), ("123456", "bob"), ("8", "ann")]
+    assert filtered(runs, notes=[note]).notes == [seen]
+
+
+def test_a_busy_server_refuses_at_once_and_stays_healthy(serve, monkeypatch):
+    site, began, release = serve(CONFIG), threading.Semaphore(0), threading.Event()
+    monkeypatch.setattr(guard, "MAX_REQUESTS_AT_ONCE", 2)
+
+    def answer(door, *more, answer=Door.answer):
+        began.release()
+        release.wait(60)
+        return answer(door, *more)
+
+    def get(path):
+        return site.get(path, headers=as_user("root"))
+
+    monkeypatch.setattr(Door, "answer", answer)
+    with ThreadPoolExecutor(2) as pool:
+        waiting = pool.map(get, ["/api/v1/free", "/api/v1/gpus"])
+        assert all(began.acquire(timeout=60) for _ in range(2))
+        refused, health = get("/openapi.json"), get("/healthz")
+        release.set()
+        assert [each.status_code for each in (refused, health, *waiting)] == [503, 200, 200, 200]
+    assert (refused.headers["retry-after"], get("/openapi.json").status_code) == ("5", 200)
 
 
 def test_searching_does_not_find_what_is_hidden(site):

@@ -1,13 +1,15 @@
 import os
 import shutil
 import subprocess
+import threading
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from gputally.web.metrics import METRICS, MOST_LABEL_SETS, Metric, samples_of
+from gputally.web.questions import Door
 from tests.labs.support import require
-from tests.labs.web import as_user
+from tests.labs.web import CONFIG, as_user
 
 PATH = os.environ["PATH"]  # The made-up site empties it.
 
@@ -64,3 +66,21 @@ def test_series_are_bounded_and_still_add_up():
     assert len(samples) == MOST_LABEL_SETS + 1
     assert sum(value for _, value in samples) == 2000 * 2001 / 2
     assert ({"group": "team2000"}, 2000) in samples
+
+
+def test_a_slow_report_costs_a_scrape_only_its_own_metrics(serve, monkeypatch):
+    site, release = serve(CONFIG), threading.Event()
+    site.headers.update(as_user("root"))
+
+    def answer(door, *more, answer=Door.answer):
+        if door.view.name == "health":
+            release.wait(60)
+        return answer(door, *more)
+
+    monkeypatch.setattr(Door, "answer", answer)
+    site.get("/api/v1/free")
+    hurried = site.get("/metrics", headers={"X-Prometheus-Scrape-Timeout-Seconds": "0.2"}).text
+    release.set()
+    assert 'report_up{report="health"} 0' in hurried
+    assert 'report_up{report="free"} 1' in hurried
+    assert 'report_up{report="health"} 1' in site.get("/metrics").text

@@ -23,6 +23,7 @@ from gputally.web.questions import public_name
 from gputally.web.refusal import BAD_REQUEST, NOT_SIGNED_IN
 from gputally.web.settings import LOOPBACK_NAMES
 
+MAX_REPLY_BYTES = 2**30
 _USUAL_TIMEOUT_SECONDS = 120
 # These are the client's own, or are sent from the settings.
 _LOCAL = {"config", "server", "timeout", "output", "table", "sort", "watch", "interval"}
@@ -51,7 +52,7 @@ def fetch_report(settings: Settings) -> Report:
     opener = urllib.request.build_opener(_NoRedirects, *direct)
     try:
         with opener.open(request, timeout=settings.timeout or _USUAL_TIMEOUT_SECONDS) as reply:
-            return wire.decode_report(reply.read())
+            return wire.decode_report(_body(reply, base))
     except urllib.error.HTTPError as error:
         raise _refusal(base, error) from None
     except (OSError, http.client.HTTPException) as error:
@@ -63,10 +64,20 @@ def fetch_report(settings: Settings) -> Report:
         raise SourceError(f"{base} did not answer as gputally does. Check --server.") from None
 
 
+def _body(reply: http.client.HTTPResponse, base: str) -> bytes:
+    body = bytearray()
+    while part := reply.read(2**20):
+        body += part
+        if len(body) > MAX_REPLY_BYTES:
+            raise SourceError(f"{base} sent over {MAX_REPLY_BYTES:,} bytes. Ask for less.")
+    return bytes(body)
+
+
 def _checked(server: str) -> tuple[str, str]:
     try:
         url = urlsplit(server if "://" in server else f"http://{server}")
-        plain = not (url.username or url.password or url.query) and url.port != 0
+        plain = not (url.query or url.fragment) and url.port != 0
+        plain = plain and "@" not in server and server.isprintable()
         if url.scheme in ("http", "https") and url.hostname and plain:
             return url.geturl().rstrip("/"), url.hostname
     except ValueError:

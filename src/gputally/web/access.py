@@ -4,7 +4,7 @@ It works on finished reports. All viewers can then share one, and its totals are
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -24,6 +24,14 @@ NO_SUCH_WORKLOAD = "No workload with this id is known, or it is not yours to see
 SOURCE_FAILED = "Not all of it could be read. An administrator can see why."
 _NAMING = ("id", "workload", "name", "owner", "pod", "container", "process", "pid")
 _WORD = re.compile(r"[\w@./+-]*\w")
+# A short job id looks like any number, so it is known by the words around it.
+_ID = r"\d[\d_+]*\b"
+_JOB_ID = re.compile(
+    rf"(?<=[Jj]ob ){_ID}|(?<=such as ){_ID}|(?<=for ){_ID}(?=:)|\b{_ID}(?=, for one)"
+)
+_SHORTEST_PLAIN_ID = 5
+
+Picked = Sequence[tuple[str, str]]  # As ("owner", "ann").
 
 
 class Directory:
@@ -61,37 +69,50 @@ def admit(settings: ServeSettings, viewer: Viewer, view: View | None = None) -> 
 
 
 def seen_by(
-    viewer: Viewer, view: View, report: Report, directory: Directory, *, picked: bool
+    viewer: Viewer, view: View, report: Report, directory: Directory, *, picked: Picked
 ) -> Report:
-    """`picked`: an option chose whose rows these are, so their total is not the fleet's."""
+    """`picked` chose whose rows these are, so their sums are not the fleet's."""
     if viewer.admin:
         return report
     if not all(map(viewer.may_see, directory.subjects)):
         raise Refusal(NOT_FOUND, NO_SUCH_WORKLOAD, "id")
     sight = _Sight(viewer, directory)
-    tables = [
-        sight.table(table, personal=not (directory.subjects or _is_shared(view, table)))
-        for table in report.tables
-    ]
-    headline = report.headline and sight.scrubbed(report.headline)
-    notes = list(map(sight.scrubbed, report.notes))
-    if picked and sight.withheld:
-        tables, headline, notes = [replace(each, total=None) for each in tables], None, []
+    shared = {t.name for t in report.tables if directory.subjects or _is_shared(view, t)}
+    tables = [sight.table(table, personal=table.name not in shared) for table in report.tables]
     sources = dict.fromkeys(problem.source for problem in report.problems)
+    # A problem may quote any record, and names the site's files and servers.
+    seen = replace(report, problems=[Problem(source, SOURCE_FAILED) for source in sources])
+    # The answer about a stranger is the same whether or not they have any rows.
+    if picked and (sight.withheld or not all(_is_known(viewer, tables, *p) for p in picked)):
+        tables = [replace(t, rows=[]) if t.name in shared else t for t in tables]
+        return _without_sums(replace(seen, tables=tables))
     return replace(
-        report,
+        seen,
         tables=tables,
-        headline=headline,
-        notes=[*notes, LEFT_OUT] if sight.withheld and not picked else notes,
-        # A problem may quote any record, and names the site's files and servers.
-        problems=[Problem(source, SOURCE_FAILED) for source in sources],
+        headline=report.headline and sight.scrubbed(report.headline),
+        notes=[*map(sight.scrubbed, report.notes), *[LEFT_OUT] * sight.withheld],
     )
 
 
-def own_rows(viewer: Viewer, view: View, report: Report, directory: Directory) -> Report:
+def own_rows(
+    viewer: Viewer, view: View, report: Report, directory: Directory, *, picked: Picked = ()
+) -> Report:
     """For "My jobs": what the viewer would see if they led no group and were no administrator."""
     plain = replace(viewer, admin=False, accounts=frozenset())
-    return seen_by(plain, view, report, directory, picked=True)
+    seen = seen_by(plain, view, report, directory, picked=picked)
+    return _without_sums(seen) if LEFT_OUT in seen.notes else seen
+
+
+def _without_sums(report: Report) -> Report:
+    tables = [replace(table, total=None) for table in report.tables]
+    return replace(report, tables=tables, headline=None, notes=[])
+
+
+def _is_known(viewer: Viewer, tables: list[Table], column: str, name: str) -> bool:
+    """It is the viewer's own name or group, or stands in a row that they see."""
+    own = {"owner": {viewer.user}, "group": viewer.accounts | viewer.namespaces}
+    rows = (row for table in tables for row in table.rows)
+    return name in own.get(column, ()) or any(row.get(column) == name for row in rows)
 
 
 def _is_shared(view: View, table: Table) -> bool:
@@ -114,6 +135,8 @@ class _Sight:
             self.withheld |= len(rows) < len(table.rows)
         elif not self._directory.subjects and any(each.name == "id" for each in table.columns):
             rows = list(map(self._unnamed, rows))
+        if self._directory.subjects:
+            rows = list(map(self._without_owners_sum, rows))
         for column in table.columns:
             if column.kind in (Kind.HOLDERS, Kind.PROSE) or column.name == "ids":
                 clean = self._holders if column.kind is Kind.HOLDERS else self.scrubbed
@@ -124,11 +147,14 @@ class _Sight:
 
     def scrubbed(self, text: Any) -> Any:
         """Free text may name somebody: a node is "kept for ann"."""
+        if isinstance(text, list | tuple):
+            return [*map(self.scrubbed, text)]
         if not isinstance(text, str):
             return text
         if text not in self._scrubbed:
-            self._scrubbed[text] = _WORD.sub(
-                lambda word: OTHERS if self._is_foreign(word[0]) else word[0], text
+            unnamed = _WORD.sub(lambda m: OTHERS if self._is_foreign(m[0]) else m[0], text)
+            self._scrubbed[text] = _JOB_ID.sub(
+                lambda m: OTHERS if self._is_foreign_id(m[0]) else m[0], unnamed
             )
         return self._scrubbed[text]
 
@@ -145,23 +171,36 @@ class _Sight:
         return {each.group for each in self._foreign}
 
     def _is_foreign(self, word: str) -> bool:
-        if "/" in word:
-            return word in self._directory.by_id and not self._owns({"id": word})
-        return word in self._foreign_owners and word != self._viewer.user
+        if word in self._directory.by_id and ("/" in word or len(word) >= _SHORTEST_PLAIN_ID):
+            return self._is_foreign_id(word)
+        names = {word, *re.split("[@/]", word), word.lower()} - {self._viewer.user}
+        return not names.isdisjoint(self._foreign_owners)
+
+    def _is_foreign_id(self, name: str) -> bool:
+        return name in self._directory.by_id and not self._owns({"id": name})
 
     def _owns(self, row: Row) -> bool:
         """A row that does not say whose it is, is nobody's."""
         viewer, owner, group = self._viewer, row.get("owner"), row.get("group")
         if name := row.get("id") or row.get("workload"):
             known = self._directory.by_id.get(name)
-            if known is None and "/" in name:
-                known = Belonging(True, owner, group or name.partition("/")[0])
-            return viewer.may_see(known or Belonging(False, owner, group))
+            if "/" in name:
+                namespace = group or name.partition("/")[0]
+                return viewer.may_see(known or Belonging(True, owner, namespace))
+            # Job ids come round again, and a stored row's own run need not be in the directory.
+            if known and owner in (None, known.owner):
+                owner, group = known.owner, group or known.group
+            return viewer.may_see(Belonging(False, owner, group))
         # A sum over an owner or a group is shown only if all that is in it may be.
         if owner and owner == viewer.user and owner not in self._foreign_owners:
             return True
         led = group in viewer.accounts or group in viewer.namespaces
         return led and group not in self._foreign_groups
+
+    def _without_owners_sum(self, row: Row) -> Row:
+        """It is over all that bears the owner's name, in any account or namespace."""
+        own = (self._viewer.user, *self._viewer.namespaces)
+        return row | {"value": OTHERS} if row.get("of_owner") and row["owner"] not in own else row
 
     def _unnamed(self, row: Row) -> Row:
         name = row.get("id")

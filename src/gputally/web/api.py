@@ -69,7 +69,9 @@ _RESPONSES: dict[int | str, dict[str, Any]] = {
             401: "The token is missing, unknown or expired.",
             403: "The report is for administrators.",
             404: "The workload is not known, or is somebody else's.",
-            503: "No source could be read.",
+            414: "The parameters are too long.",
+            429: "Too many reports are waiting to be made.",
+            503: "No source could be read, or the server is busy.",
         }.items()
     },
 }

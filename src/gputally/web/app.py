@@ -44,7 +44,9 @@ def make_app(desk: Desk, doorkeeper: Doorkeeper, port: int) -> ASGIApp:
     async def prometheus(request: Request) -> Response:
         viewer = doorkeeper.viewer(request)
         access.admit(settings, viewer)
-        return Response(await metrics.exposition(desk, viewer), media_type=metrics.MEDIA_TYPE)
+        timeout = request.headers.get("X-Prometheus-Scrape-Timeout-Seconds", "")
+        text = await metrics.exposition(desk, viewer, timeout)
+        return Response(text, media_type=metrics.MEDIA_TYPE)
 
     @app.get("/openapi.json", include_in_schema=False)
     async def openapi(request: Request) -> Any:

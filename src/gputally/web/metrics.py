@@ -1,6 +1,7 @@
 """/metrics: columns of the viewer's reports, added up by a few labels."""
 
 import asyncio
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from msgspec import Struct
@@ -25,6 +26,7 @@ REPORTS: dict[str, list[tuple[str, str]]] = {
     "alerts": [],
     "ledger": [("since", "24h")],
 }
+_PATIENCE = 0.8  # Of the time that Prometheus gives a scrape.
 _COLUMN_OF = {"pool": "partition", "node_group": "group"}
 
 Samples = Iterable[tuple[Mapping[str, str], float]]
@@ -143,11 +145,15 @@ METRICS = [
 ]
 
 
-async def exposition(desk: Desk, viewer: Viewer) -> str:
+async def exposition(desk: Desk, viewer: Viewer, scrape_timeout: str = "") -> str:
+    """A report that is not ready in time is down for this scrape, and goes on being made."""
+    given = re.fullmatch(r"[0-9]{1,6}(\.[0-9]*)?", scrape_timeout) and float(scrape_timeout)
+
     async def report(name: str) -> Report | None:
         try:
-            return await desk.report(viewer, name, REPORTS[name], stale=True)
-        except Refusal:
+            async with asyncio.timeout(given * _PATIENCE if given else None):
+                return await desk.report(viewer, name, REPORTS[name], stale=True)
+        except (Refusal, TimeoutError):
             return None
 
     reports = dict(zip(REPORTS, await asyncio.gather(*map(report, REPORTS)), strict=True))

@@ -3,6 +3,7 @@
 from gputally.model.errors import GputallyError
 
 BAD_REQUEST, NOT_SIGNED_IN, FORBIDDEN, NOT_FOUND, UNAVAILABLE = 400, 401, 403, 404, 503
+URL_TOO_LONG = 414
 
 
 class Refusal(GputallyError):

@@ -20,7 +20,11 @@ _BAD_TOKEN = "That token is not known, or has expired. `gputally token create` m
 
 
 class Doorkeeper:
-    def __init__(self, settings: ServeSettings, *, open_to_all: bool) -> None:
+    def __init__(
+        self, settings: ServeSettings, *, open_to_all: bool, guest: str | None = None
+    ) -> None:
+        """`guest`: where nobody signs in, the user whose jobs are "mine"."""
+        self._guest = guest
         self.settings = settings
         self.open_to_all = open_to_all
         # It lasts as long as the process, and gives the rights of whoever started that.
@@ -31,7 +35,7 @@ class Doorkeeper:
 
     def viewer(self, request: Request) -> Viewer:
         if self.open_to_all:
-            return Viewer(admin=True)
+            return Viewer(admin=True, user=self._guest)
         scheme, _, secret = request.headers.get("authorization", "").partition(" ")
         bearing = scheme.lower() in ("bearer", "token")
         by_token = self._by_digest(digest_of(secret.strip())) if bearing else None

@@ -27,5 +27,5 @@ def decode_report(body: bytes) -> Report:
         for column in (each for table in document["tables"] for each in table["columns"]):
             column["kind"] = Kind.__members__.get(column["kind"], Kind.TEXT).value
         return msgspec.convert(document, Report)
-    except (msgspec.MsgspecError, KeyError, TypeError) as error:
+    except (msgspec.MsgspecError, KeyError, TypeError, RecursionError) as error:
         raise ValueError(str(error)) from None
