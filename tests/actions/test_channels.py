@@ -1,6 +1,7 @@
 """LDAP, digests, exemptions and the channels beside mail, on real servers where there are any."""
 
 import json
+import sys
 import time
 from datetime import datetime
 
@@ -150,6 +151,26 @@ def test_webhooks_need_no_mail_are_not_repeated_and_keep_their_secret(send, expo
         failed.stdout + failed.stderr + next(tmp_path.glob("violations/audit/*.jsonl")).read_text()
     )
     assert ("s3cret" in kept, "t0ken" in kept) == (False, False)
+
+
+def test_a_webhook_that_asks_for_a_pause_gets_it(send, exporter, monkeypatch):
+    pauses, answers = [], iter([429, 200, 429, 429, 429])
+    monkeypatch.setattr("time.sleep", pauses.append)
+    exporter.text = lambda request: (next(answers), "")
+    jobs = sacct(*(row(n, f"u{n}", seconds=(60 - n) * HOUR) for n in (1, 2, 3)))
+    outcome = send(f"notices: {{webhooks: [{{url: '{exporter.url}'}}]}}\n", jobs=jobs, mail=False)
+    assert [status for *_, status in outcome.statuses] == ["done", "failed", "failed"]
+    assert (pauses.count(1), len(exporter.requests)) == (3, 5)
+
+
+def test_a_crash_in_mid_post_is_not_passed_over(send, exporter, monkeypatch):
+    settings = f"notices: {{webhooks: [{{url: '{exporter.url}'}}]}}\n"
+    with monkeypatch.context() as patch:
+        patch.setattr("httpx.stream", lambda *_, **__: sys.exit(9))
+        with pytest.raises(SystemExit):
+            send(settings, mail=False)
+    first, second = (send(settings, mail=False) for _ in range(2))
+    assert (first.status, "may hear twice" in first.stderr, second.status) == (3, True, 0)
 
 
 def test_alertmanager_gets_each_alert_anew_and_a_dead_one_stops_nothing(alertmanager, send, smtp):

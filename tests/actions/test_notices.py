@@ -1,6 +1,8 @@
 """Mail, through a real SMTP server."""
 
+import asyncio
 import csv
+import socket
 import ssl
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,8 +12,12 @@ import pytest
 import trustme
 from aiosmtpd.smtp import AuthResult
 
+from gputally.actions import notice
 from gputally.actions.workdays import is_workday
 from gputally.config.settings import Settings
+from gputally.model.errors import UsageError
+from tests.collect.world import World, job
+from tests.labs.smtp import Mailbox
 from tests.slurm_text import HOUR, NOW, PAGE_ENTRY, row, sacct
 
 JOBS = sacct(row(11, utils=[8]), row(12, utils=[0.3], seconds=2 * HOUR), row(21, "bob"))
@@ -192,6 +198,115 @@ def test_tls_and_login(send, smtp, start_smtp, tmp_path):
     assert (wrong.status, "wr0ng" in wrong.stdout + wrong.stderr) == (3, False)
     assert send(login + "s3cret\n", server=server).status == 0
     assert [message.encrypted for message in server.messages] == [True] * 4
+
+
+def test_on_port_465_tls_begins_at_once(send, start_smtp, tmp_path, monkeypatch):
+    authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    server = start_smtp(ssl_context=context)
+    monkeypatch.setattr("gputally.actions.smtp.TLS_PORT", server.port)
+    assert "not trusted" in send(server=server).stderr
+    assert "smtp-ca-file: cannot read" in send("smtp-ca-file: gone.pem\n", server=server).stderr
+    assert (send("smtp-ca-file: ca.pem\n", server=server).status, server.recipients) == (
+        0,
+        EVERYBODY,
+    )
+
+
+def test_any_text_arrives_whole_in_seven_bits_and_short_lines(send, start_smtp, tmp_path):
+    """aiosmtpd refuses a line of over 1,000 bytes."""
+    server = start_smtp(enable_SMTPUTF8=False)
+    for number, text in enumerate(["From now on\n.\n..\n", "Grüße " + "long " * 400 + "\n"]):
+        (tmp_path / f"{number}.txt").write_text(text)
+        keys = f"gpu_util_threshold: 20, email_file: {number}.txt, email_subject: Grüße"
+        entry = f"gpu-model-too-powerful: {{{keys}}}\n"
+        assert send(entry=entry, server=server, jobs=sacct(row(1, f"u{number}"))).status == 0
+        assert (server.text(-1), server.messages[-1]["Subject"]) == (text, "Grüße")
+        assert server.messages[-1].as_bytes().isascii()
+
+
+def test_a_server_without_ehlo_is_greeted_with_helo(send, start_smtp, monkeypatch):
+    async def refuse(box, server, session, envelope, hostname, responses):
+        return ["502 not here"]
+
+    monkeypatch.setattr(Mailbox, "handle_EHLO", refuse, raising=False)
+    server = start_smtp()
+    assert (send(server=server).status, server.recipients) == (0, EVERYBODY)
+
+
+def test_a_mail_that_is_too_large_is_refused_and_a_huge_table_is_cut(send, start_smtp, monkeypatch):
+    server, jobs = start_smtp(data_size_limit=6000), sacct(*map(row, range(1, 101)))
+    outcome = send(server=server, jobs=jobs)
+    assert (statuses(outcome), "552" in outcome.stderr) == ({"ann": "failed"}, True)
+    monkeypatch.setattr(notice, "MAX_MAILED_ROWS", 3)
+    assert statuses(send(server=server, jobs=jobs)) == {"ann": "done"}
+    assert "... and 97 more" in server.text()
+
+
+def test_one_refused_recipient_of_several_is_named(send, start_smtp, monkeypatch):
+    monkeypatch.delattr(Mailbox, "handle_DATA")  # It insists on one recipient.
+    server = start_smtp()
+    server.refused.add("old@example.org")
+    settings = "external-emails: {ann: 'old@example.org, new@example.org'}\n"
+    outcome = send(settings, server=server, jobs=sacct(row(1)))
+    assert (outcome.status, statuses(outcome)) == (3, {"ann": "done"})
+    assert "refused the mail to old@example.org: 550" in outcome.stderr
+
+
+@pytest.mark.parametrize(("fault", "attempts"), [("hangs up", 2), ("is silent", 1)])
+def test_a_mail_without_an_answer_may_have_gone(
+    ask, send, start_smtp, monkeypatch, fault, attempts
+):
+    async def take(box, server, session, envelope):
+        if fault == "hangs up":
+            server.transport.get_extra_info("socket").shutdown(socket.SHUT_WR)
+        await asyncio.sleep(30)
+
+    monkeypatch.setattr(Mailbox, "handle_DATA", take)
+    monkeypatch.setattr("gputally.actions.smtp.ACCEPTANCE_SECONDS", 30 if attempts == 2 else 0.2)
+    outcome = send(server=start_smtp())
+    assert statuses(outcome) == {"ann": "failed", "bob": "failed"}
+    assert "ann@example.org, who may get it twice" in outcome.stderr
+    log = ask("audit", "--config", "config.yaml").rows("actions")
+    assert list({each["owner"]: each["status"] for each in log}.values()) == ["unknown"] * attempts
+
+
+def test_a_store_that_is_no_longer_collected_is_told_of_once(ask, smtp, exporter, monkeypatch):
+    World([job(1, 1, 20, util=5)]).collect("store.db")
+    config = f"{smtp.config}store: store.db\ngpu-model-too-powerful: {{gpu_util_threshold: 20}}\n"
+    config += f"notices: {{webhooks: [{{url: '{exporter.url}'}}]}}"
+    for days, status in ((0, "done"), (8, "suppressed"), (70, "suppressed")):
+        monkeypatch.setattr("time.time", lambda days=days: NOW + days * 24 * HOUR)
+        outcomes = ask("alerts", "--send", config=config).rows("outcomes")
+        assert [each["status"] for each in outcomes] == [status] * 2
+    assert (len(smtp.messages), len(exporter.requests)) == (1, 1)
+
+
+def test_a_cluster_whose_name_looks_like_a_formula_is_mailed_of_once(send):
+    jobs = sacct(row(1, columns={"Cluster": "@home"}))
+    entry = "gpu-model-too-powerful: {gpu_util_threshold: 20}\n"
+    assert [statuses(send(entry=entry, jobs=jobs))["ann"] for _ in "12"] == ["done", "suppressed"]
+
+
+@pytest.mark.parametrize(
+    ("text", "fault"),
+    [
+        ("\ufeffDate,Name\r\n2026-11-27,Day after\r\n", None),
+        ('Holidays 2026\n\n"2026-11-27"\tDay after # closed', None),
+        ("27.11.2026\n", "line 1"),
+        ("2026-11-27\nChristmas\n", "line 2"),
+        ("2026-11-27, 2026-11-30\n", "line 1"),
+    ],
+)
+def test_a_holidays_file_as_people_write_it(tmp_path, text, fault):
+    (tmp_path / "days").write_text(text)
+    settings = Settings(workday_method="file", holidays_file=str(tmp_path / "days"))
+    if fault:
+        with pytest.raises(UsageError, match=fault):
+            is_workday(settings, date(2026, 11, 27))
+    else:
+        assert [is_workday(settings, date(2026, 11, day)) for day in (26, 27)] == [True, False]
 
 
 def test_off_loopback_tls_is_required_by_default(send, smtp, monkeypatch):

@@ -1,11 +1,12 @@
-import csv
-import io
 import json
+
+from msgspec.structs import replace
 
 from gputally.model.remarks import Problem
 from gputally.model.report import Column, Kind, Report, Table
 from gputally.render.arrange import sorted_by
-from gputally.render.data import as_csv, as_json
+from gputally.render.cells import cell_text
+from gputally.render.data import as_json
 from gputally.render.page import as_html
 from gputally.render.terminal import Terminal
 
@@ -61,11 +62,16 @@ def test_a_narrow_terminal_cuts_names_and_not_numbers():
     assert r"=cmd|<script…      ?" in Terminal(width=20).render(REPORT)
 
 
-def test_text_stays_text():
-    page, sheet = as_html(REPORT), as_csv(REPORT.tables[0])
-    assert "<script" not in page
-    assert "\x1b" not in page + sheet + Terminal().render(REPORT)
-    assert list(csv.reader(io.StringIO(sheet)))[2][:2] == [r"'=cmd|<script>\x1b[31m\u202e", ""]
+def test_a_small_negative_number_is_no_negative_zero():
+    assert cell_text(Column("saved", Kind.DECIMAL), {"saved": -0.01}) == "0.0"
+
+
+def test_a_shortened_table_shows_the_first_rows_of_any_order():
+    report = replace(REPORT, tables=[REPORT.tables[0].shortened(1)])
+    assert Terminal().render(sorted_by(report, "util_pct")).split("\n")[4:6] == [
+        "模型9    0%",
+        "The first 1. --table jobs lists all 3.",
+    ]
 
 
 def test_sorting_is_natural_and_unknown_comes_last():

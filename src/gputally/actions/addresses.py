@@ -4,19 +4,18 @@ import pwd
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from email.utils import parseaddr
 
-from gputally.actions import ldap
 from gputally.config.load import Config
 from gputally.config.notices import NoticeSettings
 from gputally.config.settings import Settings
 from gputally.model.errors import SourceError, UsageError
+from gputally.render.text import name_text
 from gputally.reports.entries import Policy
 from gputally.reports.site import Site
 
 NO_ADDRESS = "no address: add one under external-emails or notices.namespace-contacts"
 
-_MAILBOX = r"[A-Za-z0-9_][A-Za-z0-9_.+-]*"
+_MAILBOX = r"[A-Za-z0-9_][A-Za-z0-9_.+-]{0,63}"  # RFC 5321 promises no more.
 _ADDRESS = re.compile(r"[A-Za-z0-9_.+'=-]+@[A-Za-z0-9.-]+")
 _GIVEN_NAME = re.compile(r"[^\W\d_]+(?:[-'.][^\W\d_]*)*")
 
@@ -41,7 +40,9 @@ def check_mail_settings(config: Config, policies: Sequence[Policy]) -> None:
             '`sender: hpc@example.org` and `email-domain-name: "@example.org"`.'
         )
     if "ldap" in (settings.email_method, settings.greeting_method):
-        ldap.check_ldap_settings(settings)
+        from gputally.actions.ldap import check_ldap_settings
+
+        check_ldap_settings(settings)
     check_addresses("sender", [settings.sender])
     check_addresses("reply-to", [settings.reply_to])
     check_addresses("email-domain-name", [f"someone{each}" for each in _domains(settings, notices)])
@@ -52,8 +53,11 @@ def check_mail_settings(config: Config, policies: Sequence[Policy]) -> None:
 
 
 def check_addresses(key: str, texts: Iterable[str | None]) -> None:
-    for text in texts:
-        if text and not (text.isprintable() and _ADDRESS.fullmatch(parseaddr(text)[1])):
+    from email.utils import getaddresses
+
+    for text in filter(None, texts):
+        found = [address for _, address in getaddresses([text.rstrip(", ")])]
+        if not (text.isprintable() and found and all(map(_ADDRESS.fullmatch, found))):
             raise UsageError(
                 f"{key}: {text!r} is not a mail address. Write it like ann@example.org."
             )
@@ -91,6 +95,9 @@ class Directory:
         )
 
     def greeting(self, owner: str) -> str:
+        return name_text(self._greeting(owner))
+
+    def _greeting(self, owner: str) -> str:
         settings = self._settings
         if settings.greeting_method == "getent":
             with suppress(KeyError, IndexError, ValueError):  # No such user, or no name on record.
@@ -104,11 +111,13 @@ class Directory:
         return f"Hello {owner},"
 
     def _entry(self, owner: str) -> dict[str, list[str]]:
+        from gputally.actions.ldap import look_up
+
         if self._failure:  # One wait for a dead server is enough, and wrong binds lock accounts.
             raise self._failure
         if owner not in self._entries:
             try:
-                self._entries[owner] = ldap.look_up(self._settings, owner)
+                self._entries[owner] = look_up(self._settings, owner)
             except SourceError as error:
                 self._failure = error
                 raise

@@ -5,6 +5,7 @@ None of them counts as a warning to the owner.
 
 import hashlib
 import ssl
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -15,8 +16,9 @@ import msgspec
 from msgspec import Struct
 
 from gputally import __version__
+from gputally.actions.post import NOTHING_NEWER, is_stale
 from gputally.config.notices import NoticeSettings
-from gputally.model.actions import Status
+from gputally.model.actions import Action, Status
 from gputally.model.announcement import Announcement
 from gputally.model.errors import SourceError
 from gputally.model.units import SECONDS_PER_HOUR
@@ -27,10 +29,17 @@ from gputally.reports.site import Site
 from gputally.rules.pacing import is_due
 
 if TYPE_CHECKING:
+    import httpx
+
     from gputally.sources.kubernetes.scheduler import Kubernetes
 
 TIMEOUT_SECONDS = 15
 MAX_EVENTS = 20  # For one announcement.
+# Slack takes a message a second, and answers a longer burst with 429 and Retry-After.
+MAX_RETRY_AFTER_SECONDS = 60
+_ATTEMPTS = 3
+_TOO_MANY_REQUESTS = 429
+_ACTIONS = ("webhook", "alertmanager", "event")
 
 
 class _Route(Struct, frozen=True):
@@ -63,23 +72,31 @@ class Channels:
             self._journal.turn("channels", wait=True) if send else nullcontext(),
         ):
             since = self._clock() - max(each.gap_seconds for each in announcements)
-            told = {
-                action.topic: action.at
-                for action in self._journal.read(since)
-                if action.status is Status.DONE
-            }
+            # A store's last notices may be far older than the gap.
+            since = min(since, self._site.now) if self._site.stored else since
+            past = [each for each in self._journal.read(since) if each.action in _ACTIONS]
+            told = {each.topic: each.at for each in past if each.status is Status.DONE}
+            for left in (each for each in past if send and each.status is Status.INTENDED):
+                self._give_up(left)
             for each, route in routed:
                 about = "\n".join([each.rule, each.owner, each.topic, route.address])
                 topic = hashlib.sha256(about.encode()).hexdigest()[:20]
                 due = is_due(told.get(topic), self._clock(), each.gap_seconds)
                 if not (due or route.repeats):
                     outcome: tuple[str, str | None] = "suppressed", "announced already"
+                elif not route.repeats and is_stale(self._site, told.get(topic, 0)):
+                    outcome = "suppressed", NOTHING_NEWER
                 else:
                     outcome = (
                         self._try(each, route, topic, logged=due) if send else ("dry-run", None)
                     )
                 outcomes.append(Outcome(each.rule, each.owner, route.action, *outcome))
         return outcomes
+
+    def _give_up(self, left: Action) -> None:
+        self._journal.settle(left, self._clock(), Status.UNKNOWN)
+        message = f"An earlier run stopped as it told {left.to} of {left.owner}. It may hear twice."
+        self._site.remarks.problem(left.action, message)
 
     def _try(
         self, each: Announcement, route: _Route, topic: str, *, logged: bool
@@ -122,18 +139,35 @@ class Channels:
             yield _Route("event", "kubernetes", "kubernetes", partial(self._post_events, each))
 
     def _post(self, url: str, token: str | None, body: object) -> None:
+        for attempts_left in reversed(range(_ATTEMPTS)):
+            response = self._request(url, token, body)
+            if response.is_success:
+                return
+            said = f"{_host(url)} answered {response.status_code} {response.reason_phrase}."
+            if response.status_code != _TOO_MANY_REQUESTS:
+                raise SourceError(said)
+            asked = response.headers.get("Retry-After", "1")
+            seconds = float(asked) if asked.isdecimal() else float("inf")
+            if not attempts_left or seconds > MAX_RETRY_AFTER_SECONDS:
+                raise _UnreachableError(said)
+            time.sleep(seconds)
+
+    def _request(self, url: str, token: str | None, body: object) -> "httpx.Response":
+        """The answer's body is never read: it could be endless, or quote a secret."""
         import httpx
 
         headers = {"Content-Type": "application/json", "User-Agent": f"gputally/{__version__}"}
-        headers |= {"Authorization": f"Bearer {token}"} if token else {}
+        headers |= {"Authorization": f"Bearer {token.strip()}"} if token else {}
         try:
-            response = httpx.post(
+            with httpx.stream(
+                "POST",
                 url,
                 content=msgspec.json.encode(body),
                 headers=headers,
                 verify=ssl.create_default_context(cafile=self._settings.ca_file),
                 timeout=self._site.settings.timeout or TIMEOUT_SECONDS,
-            )
+            ) as response:
+                return response
         except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError) as error:
             # Only these texts are sure to quote neither the URL nor a header.
             plain = isinstance(error, httpx.ConnectError | httpx.TimeoutException | OSError)
@@ -141,10 +175,6 @@ class Channels:
             raise _UnreachableError(
                 f"Cannot reach {_host(url)}: {cause}. Check its URL, token and ca-file."
             ) from None
-        if not response.is_success:
-            raise SourceError(
-                f"{_host(url)} answered {response.status_code} {response.reason_phrase}."
-            )
 
     def _post_events(self, each: Announcement) -> None:
         from gputally.sources.kubernetes.events import post_event

@@ -11,6 +11,8 @@ from gputally.model.encoding import decode_text
 from gputally.model.errors import SourceError, UsageError
 
 TIMEOUT_SECONDS = 10
+MAX_USER_CHARACTERS = 256  # RFC 1274's bound for a uid.
+_SIZE_LIMIT_EXCEEDED = 4
 _ATTRIBUTE = re.compile(r"[A-Za-z][A-Za-z0-9-]*")
 _LINE = re.compile(r"([^:\s]+):(:?) *(.*)")
 
@@ -23,6 +25,8 @@ def check_ldap_settings(settings: Settings) -> None:
     }
     if absent := [key for key, value in needed.items() if not value]:
         raise UsageError(f"LDAP needs {' and '.join(absent)} in the config. Add what is missing.")
+    if "@" in (settings.ldap_uri or settings.ldap_server or "").partition("?")[0]:
+        raise UsageError("The LDAP server's URL takes no login. Use ldap-dn and ldap-password.")
     for name in (settings.ldap_uid, settings.ldap_mail, settings.ldap_displayname):
         if not _ATTRIBUTE.fullmatch(name):
             raise UsageError(f"{name!r} is not an LDAP attribute. Mend the ldap-* settings.")
@@ -32,6 +36,8 @@ def check_ldap_settings(settings: Settings) -> None:
 
 def look_up(settings: Settings, user: str) -> dict[str, list[str]]:
     """Attributes by their lower-case names. Empty unless exactly one entry has that user name."""
+    if not 0 < len(user) <= MAX_USER_CHARACTERS:
+        return {}
     uri = settings.ldap_uri or f"ldaps://{settings.ldap_server}"
     exact = "".join(c if c.isalnum() and c.isascii() else _escaped(c) for c in user)
     command = ["ldapsearch", "-x", "-LLL", "-o", "ldif-wrap=no", "-H", uri]
@@ -50,6 +56,8 @@ def look_up(settings: Settings, user: str) -> dict[str, list[str]]:
         raise SourceError(f"{uri} did not answer in time. Check the ldap-* settings.") from None
     except OSError as error:
         raise SourceError(f"Cannot run ldapsearch: {error.strerror}. Install it.") from None
+    if done.returncode == _SIZE_LIMIT_EXCEEDED:  # Several match, and the server gives only one.
+        return {}
     if done.returncode:
         said = " ".join(decode_text(done.stderr).split())[:200]
         raise SourceError(f"Cannot search {uri}: {said}. Check the ldap-* settings.")

@@ -12,6 +12,7 @@ from gputally.config.load import Config
 from gputally.config.notices import NoticeSettings
 from gputally.model.checks import Check, Status
 from gputally.model.errors import SourceError, UsageError
+from gputally.model.units import counted
 from gputally.model.window import local_time
 from gputally.render.mail import PLACEHOLDER
 from gputally.reports.entries import Policy
@@ -26,12 +27,16 @@ def mail_checks(config: Config, policies: list[Policy]) -> list[Check]:
     except UsageError:  # The section's own line says what is wrong.
         return []
     checks = [_settings(config, policies, notices), *_stale(config, policies, notices)]
+    sound = 0
     for policy in policies:
         if isinstance(policy.rule, CancelZeroGpuJobs):
             checks += _enforcement(config, policy, policy.rule)
+        elif fault := _template_fault(config, policy):
+            checks.append(fault)
         else:
-            checks.append(_template(config, policy))
-    return checks
+            sound += 1
+    detail = f"{counted(sound, 'template')} can be read and filled in."
+    return [*checks, Check("templates", Status.OK, detail)] if sound else checks
 
 
 def _settings(config: Config, policies: list[Policy], notices: NoticeSettings) -> Check:
@@ -66,7 +71,7 @@ def _stale(config: Config, policies: list[Policy], notices: NoticeSettings) -> I
         yield Check("notices", Status.WARNING, detail, "Mend the name.")
 
 
-def _template(config: Config, policy: Policy) -> Check:
+def _template_fault(config: Config, policy: Policy) -> Check | None:
     name = f"{policy.name} template"
     try:
         used = set(PLACEHOLDER.findall(read_template(config, policy)))
@@ -77,13 +82,13 @@ def _template(config: Config, policy: Policy) -> Check:
     ]:
         detail = f"{', '.join(unset)} would stay in the mail as it is."
         return Check(name, Status.WARNING, detail, "Set its key in the entry, or remove it.")
-    return Check(name, Status.OK, "It can be read and filled in.")
+    return None
 
 
 def _enforcement(config: Config, policy: Policy, rule: CancelZeroGpuJobs) -> list[Check]:
     files = [getattr(rule, key) for key in rule.__struct_fields__ if key.startswith("email_file")]
     named = (replace(policy, rule=replace(rule, email_file=file)) for file in files if file)
-    unread = [c for each in named if (c := _template(config, each)).status is not Status.OK]
+    unread = [fault for each in named if (fault := _template_fault(config, each))]
     doubts = [
         (
             not rule.all_gpus_idle and rule.gpu_frac_threshold > 0.5,

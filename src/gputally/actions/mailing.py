@@ -5,13 +5,13 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
+from itertools import product
 
 from msgspec import Struct
 
 from gputally.actions.addresses import NO_ADDRESS, Directory, check_mail_settings
-from gputally.actions.channels import Channels
 from gputally.actions.notice import compose, log_rows, read_template, told_at
-from gputally.actions.post import TWICE, Mode, Post
+from gputally.actions.post import NOTHING_NEWER, TWICE, Mode, Post, is_stale
 from gputally.actions.violation_log import ViolationLog
 from gputally.actions.workdays import is_workday
 from gputally.analysis.links import some_of
@@ -34,6 +34,7 @@ from gputally.rules.rule import Subject as Judged
 __all__ = ["Mailing", "Mode", "mail_history"]
 
 _EVIDENCE = ("gpu_hours", "util_pct", "mem_peak_gib")
+_NO_ONE_ADDRESS = "its namespaces have different contacts: add the owner under external-emails"
 
 
 class _Case(Struct):
@@ -97,8 +98,11 @@ class Mailing:
         for case in cases if self._mails else ():
             outcome = case.status or "failed", case.detail
             self.outcomes.append(Outcome(case.policy.name, case.offender.owner, MAIL, *outcome))
-        channels = Channels(self._site, time.time)
-        self.outcomes += channels.announce(announcements, send=self._mode.to_users)
+        if announcements:
+            from gputally.actions.channels import Channels
+
+            channels = Channels(self._site, time.time)
+            self.outcomes += channels.announce(announcements, send=self._mode.to_users)
 
     def _cases(self, alert: Alert) -> list[_Case]:
         policy, mode = alert.policy, self._mode
@@ -163,29 +167,30 @@ class Mailing:
                 "suppressed",
                 f"last mailed {local_time(sent[-1]):%Y-%m-%d %H:%M}",
             )
+        elif sent and is_stale(site, sent[-1]):
+            case.status, case.detail = "suppressed", NOTHING_NEWER
         elif not (self._workday or offender.owner == OPERATORS):
             case.status, case.detail = "suppressed", "today is not a workday"
         elif case.template is None:
             case.status = "dry-run"
         elif self._mode.to_users:
-            case.addresses = self._addresses(case)
-            if not case.addresses:
-                nobody = (
-                    "no address: add admin_emails" if offender.owner == OPERATORS else NO_ADDRESS
-                )
-                case.status, case.detail = "suppressed", nobody
+            self._address(case)
 
-    def _addresses(self, case: _Case) -> tuple[str, ...]:
-        owner = case.offender.owner
+    def _address(self, case: _Case) -> None:
+        owner, found = case.offender.owner, set[str | None]()
         if owner == OPERATORS:
-            return case.policy.rule.admin_emails or self._site.settings.report_emails
-        places = {
-            ("kubernetes", each["group"]) if each["container"] else ("slurm", None)
-            for each in case.offender.findings
-        }
-        found = {self._directory.address_of(owner, *place) for place in places}
-        # One namespace's contact must not learn of another's work.
-        return tuple(filter(None, found)) if len(found) == 1 else ()
+            case.addresses = case.policy.rule.admin_emails or self._site.settings.report_emails
+        else:
+            places = {
+                ("kubernetes", each["group"]) if each["container"] else ("slurm", None)
+                for each in case.offender.findings
+            }
+            found = {self._directory.address_of(owner, *place) for place in places}
+            # One namespace's contact must not learn of another's work.
+            case.addresses = tuple(filter(None, found)) if len(found) == 1 else ()
+        if not case.addresses:
+            nobody = "no address: add admin_emails" if owner == OPERATORS else NO_ADDRESS
+            case.status, case.detail = "suppressed", _NO_ONE_ADDRESS if len(found) > 1 else nobody
 
     def _send(self, cases: list[_Case]) -> None:
         """One letter: that of a case, or a digest of several."""
@@ -208,14 +213,14 @@ class Mailing:
             for case in cases if first else ():
                 self._log(case)
 
-        for address in cases[0].addresses:
+        failures = []
+        for address in dict.fromkeys(cases[0].addresses):
             try:
                 self._post.send_logged(whole, address, entries, accepted)
             except SourceError as error:
-                for case in cases:
-                    self._failed(
-                        case, f"{error}" if delivered else f"{error} The next run tries again."
-                    )
+                failures.append(str(error))
+        for case, failure in product(cases, failures):
+            self._failed(case, failure if delivered else f"{failure} The next run tries again.")
         for case, letter in zip(cases, letters, strict=True):
             if delivered or not self._mode.to_users:
                 case.status = "done" if delivered else "dry-run"

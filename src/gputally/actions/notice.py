@@ -11,16 +11,18 @@ from gputally.actions.violation_log import ViolationLog, partitions_key
 from gputally.analysis.purpose import Purpose
 from gputally.config.load import Config
 from gputally.config.settings import Settings
-from gputally.model.encoding import decode_text
 from gputally.model.errors import SourceError
 from gputally.model.units import whole_if_exact
 from gputally.render.mail import Letter, centred_table, fill
+from gputally.render.text import name_text
 from gputally.reports.alerts import Offender
 from gputally.reports.entries import Policy
 from gputally.reports.site import Site
 from gputally.rules import OPERATORS
 from gputally.rules.rule import SERVING_CHANGE, Finding, Rule, Subject
+from gputally.sources.files import read_text
 
+MAX_MAILED_ROWS = 5000  # About 1 MB, a tenth of what Postfix takes by default.
 _WIDTH = 78
 
 
@@ -52,7 +54,7 @@ def read_template(config: Config, policy: Policy) -> str:
     if not name or (name == own and not folder and not file.exists()):
         return default_template(policy.kind, policy.rule)
     try:
-        return decode_text(file.read_bytes()).replace("\r\n", "\n")
+        return read_text(file)
     except OSError as error:
         raise SourceError(
             f"{policy.name}: cannot read its email_file, {file}: {error.strerror}. Check "
@@ -76,21 +78,21 @@ def compose(
     serves = rule.ABOUT_IDLE_GPUS and any(each["purpose"] == Purpose.SERVING for each in findings)
 
     def seen(name: str) -> str:
-        return ",".join(sorted({finding[name] for finding in findings if finding[name]}))
+        return name_text(",".join(sorted({each[name] for each in findings if each[name]})))
 
     table = _table(rule, [offender.totals] if "mail" in rule.PER_OWNER else shown)
     values: dict[str, object] = {
         "GREETING": "Hello,"
         if offender.owner == OPERATORS
-        else greeting or f"Hello {offender.owner},",
+        else greeting or f"Hello {name_text(offender.owner)},",
         "CLUSTER": seen("cluster") or "the cluster",
         "PARTITIONS": seen("pool"),
         "DAYS": round(days, 1),
         "NUM-JOBS": len(findings),
         "TABLE": "\n".join(indent + line for line in table),
         "COST": offender.seen,
-        "JOBSTATS": f"{indent}$ jobstats {job}",
-        "JOB-COMMAND": f"{indent}$ {shlex.join(command)}",
+        "JOBSTATS": indent + prompted("jobstats", job),
+        "JOB-COMMAND": indent + prompted(*command),
         "SERVING-ADVICE": _wrapped(SERVING_CHANGE) if serves else "",
         **rule.placeholders(),
         **rule.found_placeholders(offender.totals, findings, days),
@@ -107,6 +109,11 @@ def compose(
         if value is not None
     }
     return fill(rule.email_subject or rule.SUBJECT, template, texts)
+
+
+def prompted(*words: str) -> str:
+    """A command for the reader to paste."""
+    return f"$ {name_text(shlex.join(words))}"
 
 
 def log_rows(policy: Policy, offender: Offender) -> list[dict[str, str]]:
@@ -143,11 +150,13 @@ def told_at(settings: Settings, policy: Policy, offender: Offender) -> list[floa
 
 def _table(rule: Rule, rows: Sequence[Finding]) -> list[str]:
     columns = rule.mail_columns()
-    return centred_table(
+    lines = centred_table(
         [each.heading for each in columns],
-        [[each.cell(row) for each in columns] for row in rows],
+        [[each.cell(row) for each in columns] for row in rows[:MAX_MAILED_ROWS]],
         [each.numeric for each in columns],
     )
+    more = len(rows) - MAX_MAILED_ROWS
+    return [*lines, f"... and {more:,} more"] if more > 0 else lines
 
 
 def _file_name(kind: str) -> str:

@@ -7,11 +7,17 @@ from msgspec import Struct
 
 from gputally.model.actions import Action, Status
 from gputally.model.errors import SourceError
-from gputally.render.mail import Letter, as_message
+from gputally.render.mail import Letter
 from gputally.reports.audit import journal_of
 from gputally.reports.site import Site
 
 TWICE = "An earlier run stopped as it mailed {}, who may get the mail twice."
+NOTHING_NEWER = "the store has not been collected since the last notice"
+
+
+def is_stale(site: Site, told_at: float) -> bool:
+    """With its collector dead, a store's last week would be told again every week."""
+    return site.stored is not None and site.now < told_at
 
 
 class Mode(Struct, frozen=True, kw_only=True):
@@ -41,6 +47,8 @@ class Post:
         accepted: Callable[[], None] = lambda: None,
     ) -> list[Action]:
         """`entries` are Action's fields, for each rule that the letter speaks for."""
+        from gputally.actions.smtp import UnconfirmedError
+
         journal = self._journal
         if self._unreachable:
             raise self._unreachable
@@ -48,8 +56,9 @@ class Post:
         try:
             self.send(letter, address)
         except SourceError as error:
+            status = Status.UNKNOWN if isinstance(error, UnconfirmedError) else Status.FAILED
             for intent in intents:
-                journal.settle(intent, self._clock(), Status.FAILED, str(error))
+                journal.settle(intent, self._clock(), status, str(error))
             raise
         with self._site.remarks.tolerating("mail"):
             accepted()
@@ -61,7 +70,8 @@ class Post:
                 self.send(letter, address)
 
     def send(self, letter: Letter, address: str) -> None:
-        from gputally.actions.smtp import UnreachableError, deliver
+        from gputally.actions.smtp import UnconfirmedError, UnreachableError, deliver
+        from gputally.render.message import as_message
 
         settings = self._site.settings
         if self._unreachable:
@@ -70,7 +80,13 @@ class Post:
             letter, sender=settings.sender or "", to=address, reply_to=settings.reply_to
         )
         try:
-            deliver(settings, message)
+            refusals = deliver(settings, message)
+        except UnconfirmedError as error:
+            if error.timed_out:
+                self._unreachable = SourceError("The mail server has stopped answering.")
+            raise
         except UnreachableError as error:
             self._unreachable = error
             raise
+        for refusal in refusals:
+            self._site.remarks.problem("mail", refusal)

@@ -1,13 +1,12 @@
 """What a warning and the notice of a stop say. They are written from the audit log's facts."""
 
-import shlex
 from collections.abc import Callable, Sequence
 from importlib.resources import files
 from typing import Any
 
 from msgspec.structs import replace
 
-from gputally.actions.notice import read_template
+from gputally.actions.notice import prompted, read_template
 from gputally.actions.violation_log import partitions_key
 from gputally.model.actions import MEANS_OF, Means, Subject
 from gputally.model.units import SECONDS_PER_MINUTE, counted, whole_if_exact
@@ -171,4 +170,4 @@ def _ending(job: dict[str, Any], *, named: bool) -> str:
 
 
 def _command(*words: str) -> str:
-    return f"{_INDENT}$ {shlex.join(words)}"
+    return _INDENT + prompted(*words)

@@ -13,10 +13,12 @@ from gputally.config.settings import Settings
 from gputally.model.encoding import decode_text
 from gputally.model.errors import SourceError
 from gputally.model.window import local_time
+from gputally.render.text import name_text, no_formula
 from gputally.reports.audit import logs_folder
 from gputally.sources.files import write_whole
 
 ALL_PARTITIONS = "ALL-PARTITIONS"
+_LONGEST_FILE_STEM = 230  # With a draft's suffixes it stays within a file name's 255 bytes.
 _KEY_COLUMNS = ("Cluster", "Alert-Partitions", "Email-Sent")
 _FOLDERS = {f"excessive-time-{each}": f"excessive_time_limits_{each}" for each in ("gpu", "cpu")}
 _TIME_FORMATS = [
@@ -51,6 +53,8 @@ class ViolationLog:
     ) -> list[float]:
         """Each mail's time, oldest first. Raises SourceError rather than miss one."""
         times = set()
+        clusters = clusters and {_inert(each) for each in clusters}
+        partitions = partitions and _inert(partitions)
         for number, row in enumerate(self._read(owner)[1], 2):
             wanted = clusters is None or row["Cluster"] in clusters
             wanted &= all(row.get(key) == _inert(text) for key, text in (about or {}).items())
@@ -79,7 +83,12 @@ class ViolationLog:
             yield
 
     def _file(self, owner: str) -> Path:
-        return self.folder / f"{quote(owner, safe='@+$')}.csv"
+        stem = quote(owner, safe="@+$", errors="replace")
+        if len(stem) > _LONGEST_FILE_STEM:
+            from hashlib import sha256
+
+            stem = f"{stem[:100]}~{sha256(stem.encode()).hexdigest()}"
+        return self.folder / f"{stem}.csv"
 
     def _read(self, owner: str) -> tuple[list[str], list[dict[str, str]]]:
         file = self._file(owner)
@@ -108,4 +117,4 @@ def _parse_time(text: str, place: str) -> float:
 
 def _inert(text: str) -> str:
     """These files are opened in spreadsheets."""
-    return "'" + text if text.startswith(("=", "+", "-", "@")) else text
+    return no_formula(name_text(text))

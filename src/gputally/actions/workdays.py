@@ -1,13 +1,14 @@
 """The days on which people may be mailed."""
 
 import calendar
+import re
 from datetime import date, timedelta
-from pathlib import Path
 
 from gputally.config.settings import Settings
-from gputally.model.encoding import decode_text
 from gputally.model.errors import UsageError
+from gputally.sources.files import read_text
 
+_LIKE_A_DATE = r"\d[-/.]\d+[-/.]\d"
 _US_FIXED = ((1, 1), (6, 19), (7, 4), (11, 11), (12, 25))
 # Month, weekday, and which of them: 0 is the first and -1 the last.
 _US_MOVING = (
@@ -26,7 +27,7 @@ def is_workday(settings: Settings, day: date) -> bool:
     if settings.workday_method == "usa":
         holidays = _us_federal(day.year) | _us_federal(day.year + 1)
     elif settings.workday_method == "file" and settings.holidays_file:
-        holidays = _listed(Path(settings.holidays_file).expanduser())
+        holidays = _listed(settings.holidays_file)
     else:
         raise UsageError("workday-method must be always, usa, or file with a holidays-file.")
     return day.weekday() < calendar.SATURDAY and day not in holidays
@@ -43,13 +44,23 @@ def _us_federal(year: int) -> set[date]:
     return holidays
 
 
-def _listed(file: Path) -> set[date]:
+def _listed(file: str) -> set[date]:
+    """A day may be followed by its name, and the first line may be a heading."""
     try:
-        lines = [
-            line.partition("#")[0].strip() for line in decode_text(file.read_bytes()).split("\n")
-        ]
-        return {date.fromisoformat(line) for line in lines if line}
+        lines = [line.partition("#")[0].strip("\"', \t") for line in read_text(file).split("\n")]
     except OSError as error:
         raise UsageError(f"holidays-file: cannot read {file}: {error.strerror}.") from None
-    except ValueError as error:
-        raise UsageError(f"{file}: {error}. Write one YYYY-MM-DD to a line.") from None
+    days = set()
+    for place, (number, line) in enumerate(each for each in enumerate(lines, 1) if each[1]):
+        first, *name = re.split(r"[\"',;\s]+", line, maxsplit=1)
+        try:
+            day = date.fromisoformat(first)
+        except ValueError:
+            day = None
+        if day and not re.search(_LIKE_A_DATE, "".join(name)):
+            days.add(day)
+        elif place or re.search(_LIKE_A_DATE, line) or first[0].isdigit():
+            raise UsageError(
+                f"{file} line {number}: {line[:40]!r} is not a day. Write one YYYY-MM-DD a line."
+            )
+    return days

@@ -4,6 +4,7 @@ from enum import Enum, auto
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gputally.model.remarks import Problem
 from gputally.model.window import Window
@@ -50,7 +51,17 @@ class Table(Struct, kw_only=True):
     shown: bool = True  # False: only in JSON and CSV.
     brief: list[Row] | None = None  # The rows for a terminal, where all would be too many.
     brief_caption: str | None = None  # What `brief` leaves out, and how to see it.
+    brief_is_start: bool = False  # `brief` is the first rows, in whichever order they are put.
     if_empty: str | None = None  # Said in place of an empty table; None says nothing.
+
+    def shortened(self, most_rows: int) -> "Table":
+        """A terminal shows only its first rows."""
+        if len(self.rows) <= most_rows:
+            return self
+        caption = f"The first {most_rows}. --table {self.name} lists all {len(self.rows):,}."
+        return replace(
+            self, brief=self.rows[:most_rows], brief_caption=caption, brief_is_start=True
+        )
 
 
 class Report(Struct, kw_only=True):

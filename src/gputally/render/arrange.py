@@ -35,12 +35,13 @@ def sorted_by(report: Report, order: str) -> Report:
         known.sort(key=lambda row: _key(row[name]), reverse=order.startswith("-"))
         return known + [row for row in rows if row.get(name) is None]
 
-    tables = [
-        replace(table, rows=ordered(table.rows), brief=table.brief and ordered(table.brief))
-        if name in sortable[table.name]
-        else table
-        for table in report.tables
-    ]
+    def sorted_table(table: Table) -> Table:
+        rows, brief = ordered(table.rows), table.brief
+        if brief:
+            brief = rows[: len(brief)] if table.brief_is_start else ordered(brief)
+        return replace(table, rows=rows, brief=brief)
+
+    tables = [sorted_table(t) if name in sortable[t.name] else t for t in report.tables]
     return replace(report, tables=tables)
 
 

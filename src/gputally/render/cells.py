@@ -5,7 +5,7 @@ from typing import Any
 from gputally.model.report import Column, Kind, Report, Row, Table
 from gputally.model.units import duration_text
 from gputally.model.window import local_time
-from gputally.render.text import printable
+from gputally.render.text import name_text, printable
 
 UNKNOWN = "?"
 UNKNOWN_LEGEND = "? means not known or not measured; it is never counted as zero."
@@ -46,7 +46,7 @@ def cell_text(column: Column, row: Row) -> str:
     if value is None:
         return UNKNOWN if kind in NUMERIC or kind in (Kind.FLAG, Kind.HOLDERS) else ""
     if isinstance(value, str):
-        return printable(value)
+        return name_text(value) if kind is Kind.TEXT else printable(value)
     if kind in NUMERIC:
         return _quantity(kind, value)
     if kind is Kind.TIME:
@@ -80,10 +80,10 @@ def _quantity(kind: Kind, value: float) -> str:
     if kind is Kind.SECONDS:
         return duration_text(value)
     if kind is Kind.COUNT:
-        digits = f"{value:,.2f}".rstrip("0").rstrip(".")
+        digits = f"{value:z,.2f}".rstrip("0").rstrip(".")
         return "<0.01" if digits == "0" and value > 0 else digits
     # Nothing above zero may read as zero: zero is an accusation.
-    digits = "<0.1" if 0 < value < 0.05 else f"{value:,.1f}"
+    digits = "<0.1" if 0 < value < 0.05 else f"{value:z,.1f}"
     if kind is Kind.PERCENT:
         return digits.removesuffix(".0") + "%"
     return digits + " GiB" if kind is Kind.GIB else digits

@@ -8,10 +8,9 @@ import msgspec
 
 from gputally.model.report import Column, Kind, Report, Row, Table
 from gputally.model.window import iso_utc
-from gputally.render.text import printable_lines
+from gputally.render.text import no_formula, printable_json, printable_lines
 
 SCHEMA = 1
-_FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def as_document(report: Report) -> dict[str, Any]:
@@ -29,7 +28,7 @@ def as_document(report: Report) -> dict[str, Any]:
 
 
 def as_json(report: Report) -> str:
-    return msgspec.json.encode(as_document(report)).decode() + "\n"
+    return _json(as_document(report)) + "\n"
 
 
 def as_csv(table: Table) -> str:
@@ -64,10 +63,18 @@ def _table(table: Table) -> dict[str, Any]:
 
 def _csv_cell(value: Any) -> Any:
     if isinstance(value, bool | list | tuple | dict):
-        return msgspec.json.encode(value).decode()
+        return _json(value)
     if not isinstance(value, str):
         return value
     if not value.isprintable():  # CSV is read in terminals too.
         value = printable_lines(value)
-    # A spreadsheet would run a job name such as =cmd|... as a formula.
-    return "'" + value if value.lstrip().startswith(_FORMULA_STARTS) else value
+    return no_formula(value)
+
+
+def _json(value: Any) -> str:
+    try:
+        return printable_json(msgspec.json.encode(value).decode())
+    except UnicodeEncodeError:  # A note may repeat an option that was not typed in UTF-8.
+        import json
+
+        return json.dumps(value)

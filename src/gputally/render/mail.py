@@ -2,14 +2,11 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from email.message import EmailMessage
-from email.policy import SMTP
-from email.utils import formatdate, make_msgid, parseaddr
 from html import escape, unescape
 
 from msgspec import Struct
 
-from gputally.render.text import printable, printable_lines
+from gputally.render.text import name_text, printable, printable_lines
 
 PLACEHOLDER = re.compile(r"<([A-Z][A-Z0-9-]*)>")
 # Links are the only markup that a template keeps.
@@ -24,7 +21,7 @@ class Letter(Struct, frozen=True):
     html: str
 
     def shown(self, owner: str) -> str:
-        return f"To: {printable(owner)}\nSubject: {self.subject}\n\n{self.text}"
+        return f"To: {name_text(owner)}\nSubject: {self.subject}\n\n{self.text}"
 
 
 def fill(subject: str, template: str, values: Mapping[str, str]) -> Letter:
@@ -58,29 +55,15 @@ def digest(greeting: str, letters: Sequence[Letter]) -> Letter:
     return Letter(subject, text, _OPENING + html + _CLOSING)
 
 
-def as_message(letter: Letter, *, sender: str, to: str, reply_to: str | None) -> EmailMessage:
-    message = EmailMessage(policy=SMTP.clone(cte_type="7bit"))
-    message["Subject"] = letter.subject
-    message["From"] = sender
-    message["To"] = to
-    if reply_to:
-        message["Reply-To"] = reply_to
-    message["Date"] = formatdate(localtime=True)
-    message["Message-ID"] = make_msgid(domain=parseaddr(sender)[1].rpartition("@")[2])
-    message["Auto-Submitted"] = "auto-generated"  # Holiday replies then stay away.
-    message.set_content(letter.text)
-    message.add_alternative(letter.html, subtype="html")
-    return message
-
-
 def centred_table(
     headings: Sequence[str], rows: Sequence[Sequence[str]], numeric: Sequence[bool]
 ) -> list[str]:
     """Job Defense Shield's layout: cells aligned right, and then centred under their heading."""
     columns = []
     for place, heading in enumerate(headings):
-        cells = [printable(row[place]) for row in rows]
+        cells = [name_text(row[place]) for row in rows]
         widest = max(map(len, cells), default=0)
         texts = [" " * numeric[place] + heading, *(cell.rjust(widest) for cell in cells)]
-        columns.append([text.center(max(map(len, texts))) for text in texts])
+        width = max(map(len, texts))
+        columns.append([text.center(width) for text in texts])
     return [" ".join(line) for line in zip(*columns, strict=True)]

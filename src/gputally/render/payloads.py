@@ -5,7 +5,7 @@ from typing import Any
 
 from gputally.model.announcement import Announcement
 from gputally.model.window import iso_utc
-from gputally.render.text import printable, printable_lines
+from gputally.render.text import name_text, printable, printable_lines
 
 _SLACK_HEADER_LENGTH = 150
 _SLACK_SECTION_LENGTH = 3000
@@ -28,9 +28,12 @@ def as_plain(each: Announcement, now: float) -> dict[str, Any]:
 
 def as_slack(each: Announcement) -> dict[str, Any]:
     """Nothing is markup, so that a job's name can neither link nor call on a channel."""
-    title, summary = printable(each.title), printable(f"{each.owner}: {each.summary}")
+    title, summary = (
+        printable(each.title),
+        printable(f"{_cut(each.owner, _SLACK_HEADER_LENGTH)}: {each.summary}"),
+    )
     return {
-        "text": escape(f"{title}. {summary}", quote=False),
+        "text": escape(_cut(f"{title}. {summary}", _SLACK_SECTION_LENGTH), quote=False),
         "mrkdwn": False,
         "blocks": [
             {"type": "header", "text": _slack_text(title, _SLACK_HEADER_LENGTH)},
@@ -64,7 +67,7 @@ def as_alerts(each: Announcement, ends_at: float) -> list[dict[str, Any]]:
         listed = ", ".join(ids[:_IDS_SHOWN]) + (", …" if len(ids) > _IDS_SHOWN else "")
         alerts.append(
             {
-                "labels": {name: printable(value) for name, value in labels.items() if value},
+                "labels": {name: name_text(value) for name, value in labels.items() if value},
                 "annotations": {"summary": each.summary, "description": each.text, "ids": listed},
                 "endsAt": iso_utc(ends_at),
             }

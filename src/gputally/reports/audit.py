@@ -101,10 +101,8 @@ def audit_report(
         title="Actions",
         columns=_COLUMNS,
         rows=rows,
-        brief=rows[:NEWEST_SHOWN] if len(rows) > NEWEST_SHOWN else None,
-        brief_caption=f"The newest {NEWEST_SHOWN} of {len(rows):,}. --table actions shows all.",
         if_empty="The audit log has nothing of the kind. It is kept under violation-logs-path.",
-    )
+    ).shortened(NEWEST_SHOWN)
     shown = window and Window(start, max([window.end, *(action.at for action in actions)]))
     return site.report("audit", "Audit log", [table], window=shown, headline=f"{headline}.")
 

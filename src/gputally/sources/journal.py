@@ -3,7 +3,6 @@
 import fcntl
 import getpass
 import os
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -38,7 +37,9 @@ class Journal:
                     for number, line in enumerate(lines, 1):
                         try:
                             action = decoder.decode(line)
-                        except ValueError:
+                        except (ValueError, msgspec.DecodeError):
+                            if not line.strip():  # Left by whoever removed a damaged one.
+                                continue
                             message = f"{file} line {number} is damaged. Remove that line."
                             self._remarks.problem(SOURCE, message)
                             continue
@@ -49,7 +50,7 @@ class Journal:
 
     def add(self, at: float, status: Status, **fields: Any) -> Action:
         """It is on the disk when this returns."""
-        action = Action(number=uuid.uuid4().hex[:16], at=at, status=status, by=_actor(), **fields)
+        action = Action(number=os.urandom(8).hex(), at=at, status=status, by=_actor(), **fields)
         self._append(action)
         return action
 
