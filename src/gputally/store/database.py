@@ -14,7 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from gputally.model.errors import SourceError, UsageError
+from gputally.model.extras import missing_extra
 
+OLDEST_SQLITE = (3, 24)  # The first with ON CONFLICT.
 _WAIT_SECONDS = 60
 _CONNECT_SECONDS = 10
 _MIGRATION_LOCK = 0x677075  # "gpu"
@@ -29,7 +31,19 @@ _REMEDIES = {
     "malformed": "It is damaged. Restore a backup, or collect into a new store.",
     "readonly": "Check the permissions of the file and of its folder.",
     "unable to open": "Check the permissions of the file and of its folder.",
+    "password": "Check the user and password, in the URL, PGPASSWORD or ~/.pgpass.",
+    "permission denied": "Grant that user the right, or use the tables' owner.",
+    "read-only transaction": "Collect into the primary server, not into a standby.",
 }
+# As libpq reads it. What it would read otherwise than meant, it would quote in its error.
+_HOST = r"(?:\[[^\]@/]*\]|[^:/?@,\[]*)(?::\d*)?"
+_URL = re.compile(
+    rf"(?P<scheme>[\w+]+://)(?:[^@/:]*(?::(?P<password>[^@/]*))?@)?"
+    rf"(?P<place>{_HOST}(?:,{_HOST})*(?:/[^?@]*)?)(?:\?(?:[\w%]+=[^&=]*(?:&|$))*)?"
+)
+# A collector that hangs in mid-write must not hold up its standby. It is set for the transaction
+# alone, since behind a pooler such as PgBouncer a session is shared.
+_IDLE_LIMIT = f"SET LOCAL idle_in_transaction_session_timeout = '{2 * _WAIT_SECONDS}s'"
 
 Values = Sequence[Any]
 
@@ -43,16 +57,23 @@ def is_postgres(location: str) -> bool:
 
 
 def shown(location: str) -> str:
-    """Without its password or options."""
-    return re.sub(r"://.*@", "://", location).partition("?")[0] if "://" in location else location
+    """Without its login or options."""
+    url = _URL.fullmatch(location)
+    return url["scheme"] + url["place"] if url else location
+
+
+def is_url(location: str) -> bool:
+    """Or meant as one: a file is never named after a connection string."""
+    return re.search(r"://|^postgres(ql)?:|\bpassword\s*=", location) is not None
 
 
 class Database:
     def __init__(self, location: str, *, writable: bool) -> None:
         self.is_postgres = is_postgres(location)
-        if "://" in location and not self.is_postgres:
-            raise UsageError(
-                f"--store: {shown(location)} is neither a file's path nor a postgresql:// URL."
+        if is_url(location) and not (self.is_postgres and _URL.fullmatch(location)):
+            raise UsageError(  # The text is not repeated, as it may hold a password.
+                "--store is neither a file's path nor a URL like postgresql://user@host/name. In "
+                "a password, write @ as %40, / as %2F, & as %26 and = as %3D."
             )
         self.location = location if self.is_postgres else str(Path(location).expanduser())
         self.place = shown(self.location)
@@ -76,7 +97,7 @@ class Database:
 
     def rows(self, statement: str, values: Values = ()) -> list[Any]:
         with self._guarded() as connection:
-            cursor = connection.execute(self._marked(statement), values)
+            cursor = connection.execute(self._marked(statement), [*map(_askable, values)])
             return cursor.fetchall() if cursor.description else []
 
     def value(self, statement: str, values: Values = ()) -> Any:
@@ -137,11 +158,11 @@ class Database:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        with self._transaction("BEGIN" if self.is_postgres else "BEGIN IMMEDIATE"):
+        with self._transaction(f"BEGIN; {_IDLE_LIMIT}" if self.is_postgres else "BEGIN IMMEDIATE"):
             yield
 
     def begin_exclusively(self, run: Callable[[str], object]) -> None:
-        lock = f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})"
+        lock = f"{_IDLE_LIMIT}; SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})"
         run(lock if self.is_postgres else "BEGIN IMMEDIATE")
 
     def lend(self) -> Any:
@@ -175,8 +196,10 @@ class Database:
     def failure(self, error: BaseException) -> StoreError:
         said = " ".join(str(error).split()).rstrip(".")
         # libpq quotes the parts of a URL that it cannot read.
-        for secret in re.findall(r"://[^:/]*:(.+)@|password=([^&]+)", self.location):
-            said = said.replace("".join(secret), "...")
+        url = _URL.fullmatch(self.location)
+        for secret in (url and url["password"], *re.findall("password=([^&]+)", self.location)):
+            said = said.replace(f'"{secret}"', "...") if secret else said
+        said = said.replace(self.location, self.place)
         remedy = next((text for sign, text in _REMEDIES.items() if sign in said.lower()), None)
         usual = (
             "Check that the server is up, and the URL." if self.is_postgres else "Check --store."
@@ -226,6 +249,11 @@ class Database:
         return self._connect_sqlite(self.path) if self.path else self._connect_postgres()
 
     def _connect_sqlite(self, path: Path) -> sqlite3.Connection:
+        if sqlite3.sqlite_version_info < OLDEST_SQLITE:
+            raise UsageError(
+                f"This Python has SQLite {sqlite3.sqlite_version}, and a store needs "
+                f"{'.'.join(map(str, OLDEST_SQLITE))}. Use another Python, or PostgreSQL."
+            )
         options = "mode=rwc" if self.writable else "mode=rw"
         if not self.writable and not (os.access(path, os.W_OK) and os.access(path.parent, os.W_OK)):
             # Without a collector there is no write-ahead log, and this reader could make none.
@@ -249,9 +277,7 @@ class Database:
         try:
             import psycopg
         except ImportError:
-            raise UsageError(
-                "A PostgreSQL store needs the postgres extra: pip install 'gputally[postgres]'."
-            ) from None
+            raise missing_extra("A PostgreSQL store", "postgres") from None
         self._errors = (psycopg.Error,)
         url = re.sub(r"^\w+(\+\w+)?", "postgresql", self.location)
         defaults: dict[str, Any] = {
@@ -261,10 +287,15 @@ class Database:
             "application_name": "gputally",
         }
         options = {name: value for name, value in defaults.items() if f"{name}=" not in url}
-        connection = psycopg.connect(url, autocommit=True, prepare_threshold=None, **options)
-        if self.writable:  # A collector that hangs in mid-write must not hold up its standby.
-            connection.execute(f"SET idle_in_transaction_session_timeout = '{2 * _WAIT_SECONDS}s'")
-        return connection
+        # Prepared statements would not outlive a transaction behind a pooler.
+        return psycopg.connect(url, autocommit=True, prepare_threshold=None, **options)
+
+
+def _askable(value: Any) -> Any:
+    """What was typed may hold NUL or bytes that are no text. No stored name does."""
+    if isinstance(value, str) and not value.isprintable():
+        return value.replace("\0", "").encode(errors="replace").decode()
+    return value
 
 
 def marks(values: Values) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gputally.model.errors import UsageError
 from gputally.model.progress import Progress, silent
-from gputally.store.database import Database, StoreError, is_postgres
+from gputally.store.database import Database, StoreError, is_url
 from gputally.store.store import Cluster, Store
 
 TABLES = (
@@ -32,7 +32,7 @@ def copy(source: Store, location: str, progress: Progress = silent) -> dict[str,
 
     Returns each table's rows.
     """
-    if is_postgres(location) or "://" in location:
+    if is_url(location):
         return _copy(source, location, progress)
     path = Path(location).expanduser()
     if path.exists() and (path.is_dir() or path.stat().st_size):
