@@ -244,3 +244,10 @@ def test_a_broken_local_driver(gputally, nvml):
     nvml.show(init=lab.VERSION_MISMATCH)
     done = gputally("doctor", "--scheduler", "none", "-o", "json", env=nvml.env)
     assert "version mismatch" in failures(done)["driver"]
+
+
+def test_without_nodes_no_cards_node_is_called_wrong(ask):
+    scrape = exposition([("DCGM_FI_DEV_GPU_UTIL", card("n1", 0), 1)])
+    outcome = ask("doctor", saved=[as_list(pod("p", {GPU: 1}, "n1")), scrape])
+    statuses = {row["check"]: row["status"] for row in outcome.rows("checks")}
+    assert (statuses["node-names"], statuses["coverage"]) == ("skipped", "skipped")

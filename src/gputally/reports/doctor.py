@@ -25,7 +25,7 @@ def doctor_report(site: Site) -> Report:
     checks = list(_schedulers(site, has_telemetry=telemetry is not None))
     counters: list[str] = []
     if telemetry is None:
-        detail = "None is configured, so only summaries stored with jobs can tell of their use."
+        detail = "None is configured, so use is known only where Slurm has stored a summary."
         checks.append(Check("telemetry", Status.WARNING, detail, NO_TELEMETRY))
     else:
         from gputally.reports.doctor_telemetry import TelemetryDoctor

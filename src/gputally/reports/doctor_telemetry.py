@@ -77,10 +77,9 @@ class TelemetryDoctor:
         else:
             checks.append(links.check_freshness(latest, self._site.now))
         snapshots = ask_if_known(self._site, lambda each: each.snapshots())
-        if not snapshots:
-            return checks + [
-                Check(name, Status.SKIPPED, "No scheduler was read.") for name in later[1:]
-            ]
+        if not any(snapshot.nodes for snapshot in snapshots):
+            why = "The scheduler lists no nodes." if snapshots else "No scheduler was read."
+            return checks + [Check(name, Status.SKIPPED, why) for name in later[1:]]
         roster = Roster(snapshots)
         checks += [self._node_names(roster, cards), self._coverage(roster, cards)]
         return checks + [self._labels(each, roster, latest) for each in snapshots]

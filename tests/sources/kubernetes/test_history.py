@@ -5,10 +5,14 @@ import time
 import pytest
 
 from gputally.config.load import load_config
+from gputally.model.remarks import Remarks
 from gputally.model.window import Window
 from gputally.reports.site import Site
 from gputally.sources.kubernetes.history.names import Names, label_for
+from gputally.sources.kubernetes.history.recall import Recall
+from gputally.sources.kubernetes.history.series import Series
 from gputally.sources.kubernetes.settings import KubernetesSettings
+from tests.analysis.simulated import Fleet
 from tests.labs.kube import GPU, as_list, container, node, pod, thing
 from tests.labs.prometheus import card, exposition, series
 
@@ -108,7 +112,7 @@ def test_deleted_pods_count_for_their_workloads(request, ask, kind):
     assert (rows["web"]["gpus"], rows["db"]["gpus"], rows["db"]["runs"]) == (2, 2, 2)
     assert (rows["night"]["util_pct"], rows["night"]["state"]) == (40, "Succeeded")
     assert (rows["db"]["state"], rows["db"]["scheduler"]) == ("Deleted", None)
-    assert any("allow-lists hide deleted pods' labels" in note for note in outcome.json["notes"])
+    assert any("allow-lists hide" in note for note in outcome.json["notes"])
     [run] = ask(server, "job", "ml/night-1-x").rows("job")
     assert (run["gpus"], run["util_pct"]) == (1, 40)
 
@@ -149,7 +153,7 @@ def test_what_the_allow_lists_give(ask, prometheus):
     }
     rows = {row["name"]: row for row in outcome.rows("workloads")}
     assert (rows["sliced"]["pools"], rows["kai"]["owner"]) == (["spot"], "ann")
-    assert any("the labels of 1 node" in note for note in outcome.json["notes"])
+    assert any("allow-lists hide" in note for note in outcome.json["notes"])
 
 
 def test_another_cluster_in_the_same_server_is_left_out(ask, prometheus):
@@ -281,3 +285,22 @@ def test_saved_series_serve_as_well_as_a_server(gputally, tmp_path):
     (tmp_path / "objects").write_text(as_list(node("n"), pod("cpu")))
     saved = ("--from", "series", "--from", "objects")
     assert hours(gputally("workloads", *saved, "--since", "6h", "-o", "json")) == {"ml/Pod/gone": 4}
+
+
+def test_several_windows_give_each_note_once(read):
+    lives = [*life("a", 8, 7, {"nvidia_com_gpu": 1}), *life("b", 3, 2, {"nvidia_com_gpu": 1})]
+    remarks, settings = Remarks(), KubernetesSettings()
+    found = []
+    for start, end in ((12, 0), (4, 0), (30, 20), (40, 30)):
+        inventory, window = read(node("n"), LIVE).cluster.inventory, (start * HOUR, end * HOUR)
+        recall = Recall(
+            Series(Fleet(*lives).telemetry, ""),
+            settings,
+            remarks,
+            Window(*(NOW - ago for ago in window)),
+        )
+        recall.complete([inventory])
+        found.append(len(inventory.pods) - 1)
+    assert found == [2, 1, 0, 0]
+    kinds = ("are rebuilt", "allow-lists hide", "shows no GPU pod")
+    assert [sum(kind in note for note in remarks.notes) for kind in kinds] == [1, 1, 1]

@@ -446,3 +446,8 @@ def test_cpus_while_a_resize_waits(read, reason, asked, taken):
     }
     found = read(node("n"), pod("p", {"cpu": asked}, "n", status=status))
     assert found.node.cpus_left == 64 - taken
+
+
+def test_a_monitors_view_of_intel_cards_holds_none(read):
+    found = read(node("n"), pod("xpumanager", {"gpu.intel.com/i915_monitoring": 1}, "n"))
+    assert (found.snapshot.runs, found.problems) == ([], [])

@@ -367,3 +367,14 @@ def test_a_long_read_reports_its_progress(backend):
     )
     done = [len(steps) - 1 for _ in feed.samples(Query(), [Window(START, NOW)])]
     assert 0 < done[-1] < steps[0] == len(steps) - 1
+
+
+def test_a_recording_is_not_mixed_with_the_configs_server(backend, ask, exporter):
+    exporter.text = exposition([("DCGM_FI_DEV_GPU_UTIL", card("n3", 0), 1)])
+    ask("record", "made.json", "--scrape", exporter.url)
+    config = f"prometheus: {backend.url}"
+    outcome = ask("gpus", "--from", "made.json", config=config)
+    assert [row["node"] for row in outcome.rows("cards")] == ["n3"]
+    exporter.text = exposition([("DCGM_FI_DEV_GPU_UTIL", card("n4", 0), 1)])
+    outcome = ask("gpus", "--from", "made.json", "--scrape", exporter.url)
+    assert [row["node"] for row in outcome.rows("cards")] == ["n3", "n4"]

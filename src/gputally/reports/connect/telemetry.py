@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 NO_TELEMETRY = (
     "Name a Prometheus server with --prometheus URL, an exporter with --scrape URL, or a saved "
-    "scrape with --from FILE."
+    "scrape with --from FILE. A server inside Kubernetes needs `kubectl port-forward` first."
 )
 
 
@@ -36,14 +36,18 @@ def open_feed(site: Site) -> "ExporterFeed | None":
         return None
     from gputally.reports.connect.exporters import exporter_urls
     from gputally.sources.telemetry.feed import ExporterFeed
+    from gputally.sources.telemetry.saved import RECORDED
     from gputally.sources.telemetry.settings import TelemetrySettings
 
+    # A recording is whole. The config's servers would add other holders, or another site's cards.
+    named = not site.config.named.isdisjoint({"prometheus", "scrape"})
+    live = named or all(reply.origin != RECORDED for reply in saved)
     return ExporterFeed(
         site.config.section("telemetry", TelemetrySettings),
         site.remarks,
         site.now,
-        prometheus=settings.prometheus,
-        exporters=exporter_urls(site),
+        prometheus=settings.prometheus if live else None,
+        exporters=exporter_urls(site) if live else (),
         saved=saved,
         timeout=settings.timeout,
         progress=site.progress,

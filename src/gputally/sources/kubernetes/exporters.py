@@ -1,10 +1,10 @@
 """The GPU exporters' own pods, known by their names."""
 
 import ipaddress
+from functools import cache
 
 from gputally.sources.kubernetes.objects import Pod, condition, controller
 
-_WORDS = ("dcgm-exporter", "gpu-exporter", "metrics-exporter", "vgpu-monitor", "gpu-monitor")
 _DCGM_PORT = 9400
 
 
@@ -34,4 +34,11 @@ def metrics_url(pod: Pod) -> str | None:
 
 
 def _is_named(name: str) -> bool:
-    return any(word in name for word in _WORDS)
+    return any(word in name for word in _words())
+
+
+@cache
+def _words() -> list[str]:
+    from gputally.sources.telemetry.exporters import known_exporters  # Not on the way of `free`.
+
+    return [word for exporter in known_exporters() for word in exporter.pod_words]

@@ -29,7 +29,9 @@ def looks_like_gpu(resource: str) -> bool:
     """Only for saying that we do not know a resource. What is counted is matched exactly."""
     if resource.startswith("nvidia.com/") and find_model(resource):
         return True
-    return "/" in resource and bool(_GPU_WORD.search(resource.lower()))
+    # Intel's exporter asks for gpu.intel.com/i915_monitoring, which takes no card from anybody.
+    named = "/" in resource and bool(_GPU_WORD.search(resource.lower()))
+    return named and not resource.endswith("monitoring")
 
 
 def may_want_gpus(pod: Pod, settings: KubernetesSettings) -> bool:
@@ -127,7 +129,8 @@ class PodReader:
             elif resource not in virtual.RESOURCES and looks_like_gpu(resource):
                 raise ValueError(
                     f"it asks for {resource}, a GPU resource that gputally does not know. Say "
-                    "how many cards one is, or 0, under kubernetes.resources in the config"
+                    "how many cards one is, or 0, under kubernetes.resources in the config, as in "
+                    f"{{{resource}: 1}}"
                 )
 
     def _is_counted(self, resource: str) -> bool:

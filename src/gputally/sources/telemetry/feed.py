@@ -20,7 +20,7 @@ from gputally.sources.telemetry.history import Reader, make_plan
 from gputally.sources.telemetry.labels import NODE_LABELS, LabelReader
 from gputally.sources.telemetry.prometheus import Prometheus
 from gputally.sources.telemetry.redact import anonymize
-from gputally.sources.telemetry.saved import QUERY
+from gputally.sources.telemetry.saved import QUERY, RECORDED
 from gputally.sources.telemetry.settings import TelemetrySettings
 from gputally.sources.telemetry.texts import Text, from_saved, scrape
 from gputally.sources.telemetry.translate import Translator
@@ -176,7 +176,7 @@ class ExporterFeed:
         if pseudonyms:
             batch = anonymize(batch, self._tables, self._settings, pseudonyms)
         text = encode_reply(batch)
-        reply = Reply(source="telemetry", kind=QUERY, text=text, origin="the recorded telemetry")
+        reply = Reply(source="telemetry", kind=QUERY, text=text, origin=RECORDED)
         return [reply] if batch.labels else []
 
     def _read_for_recording(self, window: Window) -> list[Batch]:

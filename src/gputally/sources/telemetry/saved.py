@@ -6,6 +6,7 @@ from gputally.model.scheduler import Reply
 
 TEXT = "exporter-text"
 QUERY = "query-reply"
+RECORDED = "the recorded telemetry"  # The origin of a recording's reply.
 
 _HEAD = 4096
 _SAMPLE = re.compile(

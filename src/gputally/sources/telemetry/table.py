@@ -92,9 +92,10 @@ class Exporter(Struct, frozen=True, eq=False, kw_only=True):
     ids_repeat: bool = False  # What `labels.uuid` holds is unique only within a node.
     omits_last_newline: bool = False  # Otherwise a scrape without one is torn.
     prefix_setting: str | None = None  # The setting that holds a site's prefix for its names.
-    # How `doctor` knows its targets while they are down.
+    # How its Prometheus targets and its pods are known, even while they give nothing.
     ports: tuple[int, ...] = ()
     job_words: tuple[str, ...] = ()
+    pod_words: tuple[str, ...] = ()
 
 
 def prefixed(prefix: str, metrics: Mapping[str, Metric]) -> dict[str, Metric]:

@@ -27,7 +27,6 @@ _OWNER_METRICS = {
     "ReplicaSet": ("kube_replicaset_owner", "replicaset"),
     "Job": ("kube_job_owner", "job_name"),
 }
-_ALLOW_LISTS = "`gputally doctor` gives the flags."
 Key = tuple[str, str, str]
 
 
@@ -194,30 +193,23 @@ class Recall:
         )
 
     def _explain_gaps(self, traces: list[Trace], pods: list[Pod], known_nodes: set[str]) -> None:
-        hidden = [
-            loss
-            for metric, prefix, loss in (
-                (rebuild.POD_LABELS, "label_", "deleted pods' labels (people and queues)"),
-                (
-                    rebuild.POD_ANNOTATIONS,
-                    "annotation_",
-                    "deleted pods' annotations (people, and every pod with a KAI fraction)",
-                ),
+        """One report may recall several windows. Without counts or times, a note is said once."""
+        if not pods:
+            return
+        self._remarks.note("Pods that were deleted are rebuilt from kube-state-metrics.")
+        told = {
+            key.partition("_")[0]
+            for trace in traces
+            for metric in (rebuild.POD_LABELS, rebuild.POD_ANNOTATIONS)
+            for labels, _ in trace.series.get(metric, ())
+            for key in labels
+        }
+        if not told >= {"label", "annotation"} or {p.spec.node_name for p in pods} - known_nodes:
+            self._remarks.note(
+                "kube-state-metrics' allow-lists hide labels or annotations of what was deleted, "
+                "so people, queues, node groups or pods with a KAI fraction may be missing. "
+                "`gputally doctor` gives the flags to set."
             )
-            if not any(
-                key.startswith(prefix)
-                for trace in traces
-                for labels, _ in trace.series.get(metric, ())
-                for key in labels
-            )
-        ]
-        if {pod.spec.node_name for pod in pods} - known_nodes:
-            hidden.append("the labels of deleted nodes (group, model and sharing)")
-        # One report may recall several windows. Without counts or times, each note is said once.
-        if pods:
-            self._remarks.note("Pods that were deleted are rebuilt from kube-state-metrics.")
-        for loss in hidden if pods else ():
-            self._remarks.note(f"kube-state-metrics' allow-lists hide {loss}. {_ALLOW_LISTS}")
 
 
 def _key(labels: Labels) -> Key:

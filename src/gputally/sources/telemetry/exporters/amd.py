@@ -26,4 +26,5 @@ EXPORTER = Exporter(
     metrics=_METRICS,
     labels=Labels(uuid=("gpu_uuid",), index=("gpu_id",), model=("card_model",)),
     prefix_setting="amd_prefix",
+    pod_words=("metrics-exporter",),
 )

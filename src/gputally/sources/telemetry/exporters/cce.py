@@ -24,4 +24,5 @@ EXPORTER = Exporter(
         "xgpu_memory_total": Metric(R.MEM_TOTAL_GIB, "bytes", own=True),
     },
     labels=Labels(index=("gpu_index", "gpu"), model=("modelName", "gpu_model")),
+    pod_words=("gpu-monitor",),
 )

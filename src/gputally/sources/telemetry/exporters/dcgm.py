@@ -164,4 +164,5 @@ EXPORTER = Exporter(
     | prefixed("dcgm_", _VERSION_1),
     ports=(9400,),
     job_words=("dcgm",),
+    pod_words=("dcgm-exporter",),
 )

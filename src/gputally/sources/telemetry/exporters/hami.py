@@ -30,4 +30,5 @@ EXPORTER = Exporter(
     names_holders=False,
     ports=(9394,),
     job_words=("hami",),
+    pod_words=("vgpu-monitor",),
 )

@@ -70,4 +70,5 @@ EXPORTER = Exporter(
     omits_last_newline=True,
     ports=(29999,),
     job_words=("xpum",),
+    pod_words=("xpumanager", "xpumd"),
 )

@@ -79,4 +79,5 @@ EXPORTER = Exporter(
     names_holders=False,
     ports=(9835,),
     job_words=("nvidia",),
+    pod_words=("gpu-exporter",),
 )
