@@ -151,7 +151,7 @@ def main() -> bool:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gpus", type=int, default=10_240)
     parser.add_argument("--rounds", type=int, default=20)
-    parser.add_argument("--store", help="keep the store here (8 GB), or use the one that is here")
+    parser.add_argument("--store", help="keep the store here (5 GB), or use the one that is here")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         store, (ours, theirs) = options.store or f"{folder}/store.db", multiprocessing.Pipe()

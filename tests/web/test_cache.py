@@ -10,13 +10,13 @@ class Bench:
     """A cache on a clock of its own, whose results are numbered and take `cost` seconds."""
 
     def __init__(self, cost=0.0, weight=1):
-        self.now, self.made, self.failing = 0.0, 0, False
+        self.now, self.made, self.failing, self.cost = 0.0, 0, False, cost
         self.allowed = threading.Event()
         self.allowed.set()
 
         def make(key):
             self.allowed.wait(10)
-            self.now += cost
+            self.now += self.cost
             self.made += 1
             if self.failing:
                 raise ValueError(key)
@@ -76,3 +76,12 @@ def test_past_its_limit_only_what_is_kept_or_under_way_is_given(monkeypatch):
     bench.allowed.set()
     assert [each.exception() for each in waiting] == [None] * 4
     assert bench.get("d").result() == 5
+
+
+def test_quick_results_do_not_push_out_a_dear_one(monkeypatch):
+    monkeypatch.setattr(cache, "MOST_ENTRIES", 3)
+    bench = Bench(cost=60)
+    bench.get("health").result()
+    bench.cost = 0
+    assert [bench.get(job).result() for job in range(5)] == [2, 3, 4, 5, 6]
+    assert (bench.get("health").result(), bench.get(0).result()) == (1, 7)

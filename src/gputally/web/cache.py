@@ -19,6 +19,7 @@ MOST_WEIGHT = 500_000
 REST_FACTOR = 10
 LONGEST_STALE_SECONDS = 900
 QUICK_SECONDS = 0.1
+DEAR_SECONDS = 10
 
 
 class Overloaded(Exception):
@@ -96,5 +97,9 @@ class Cache(Generic[K, V]):
 
     def _evict(self) -> None:
         weight = sum(entry.weight for entry in self._entries.values())
-        while len(self._entries) > (1 if weight > MOST_WEIGHT else MOST_ENTRIES):
-            weight -= self._entries.popitem(last=False)[1].weight
+        *older, _ = self._entries
+        # The least used go first, but a crowd of quick results pushes out no dear one.
+        for key in sorted(older, key=lambda key: self._entries[key].cost_seconds > DEAR_SECONDS):
+            if weight <= MOST_WEIGHT and len(self._entries) <= MOST_ENTRIES:
+                break
+            weight -= self._entries.pop(key).weight
