@@ -31,6 +31,7 @@ class StoredScheduler:
         self.clusters = tuple(each.name for each in clusters if each.name)
         self._store = store
         self._runs = {each.name: Runs(store, each) for each in clusters}
+        self._unseen = next(filter(None, (each.state.unseen for each in clusters)), None)
         self._wording = wording
         self._snapshots: list[Snapshot] | None = None
 
@@ -40,6 +41,8 @@ class StoredScheduler:
         return self._snapshots
 
     def history(self, query: RunQuery) -> list[Run]:
+        if query.everybodys and self._unseen:
+            raise SourceError(self._unseen)
         every = not query.clusters or "all" in query.clusters
         found = [
             run
