@@ -29,9 +29,15 @@ from gputally.store.store import Store
 from tests.collect.world import DAY, HOUR, T0, World
 from tests.labs.prometheus import card
 
-FRONT = ["", "free", "workloads", "nodes", "ledger", "health", "alerts", "status"]
-FRONT += ["workloads?sort=-util_pct&page=3", "workloads?search=u42", "free?page=2", "metrics"]
-PARTS = ("faults", "advice", "why")
+QUICK = ["", "free", "workloads", "nodes", "ledger", "status"]
+QUICK += ["workloads?sort=-util_pct&page=3", "workloads?search=u42", "free?page=2"]
+SLOW = ["health", "alerts", "metrics"]
+NEW = {
+    "a node not seen before": "nodes?node={node}",
+    "a job not seen before": "job?id={id}",
+    "a card not seen before": "card?card={node}/0",
+}
+PARTS = {part: f"{part}?id={{id}}&part=1" for part in ("faults", "advice", "why")}
 READERS, TARGET_MS, BEAT = 20, 300, 150
 
 
@@ -105,43 +111,58 @@ def crowd(url: str, paths: list[str], each: int) -> tuple[list[float], int]:
     return [one for one in times if one is not None], times.count(None)
 
 
-def measure(url: str, jobs: list[tuple[str, str]], rounds: int) -> bool:
-    client = httpx.Client(base_url=url, timeout=1800, trust_env=False)
-    print("The first view after the start, in ms")
-    for path in FRONT:
-        print(f"  /{path:<43} {milliseconds(client, path):8.0f}", flush=True)
-    times: dict[str, list[float]] = {path: [] for path in ("healthz", *FRONT)}
-    for _ in range(rounds):
-        for path, own in times.items():
+def first_views(client: httpx.Client, paths: list[str], began: float) -> None:
+    for path in paths:
+        milliseconds(client, path)
+        print(f"  /{path:<43} {time.monotonic() - began:8.1f}", flush=True)
+
+
+def one_reader(client: httpx.Client, views: dict[str, list[str]]) -> float:
+    """Each name's paths, in turn with the others'. Returns the highest p95."""
+    times: dict[str, list[float]] = {name: [] for name in ("/healthz", *views)}
+    for paths in zip(*views.values(), strict=True):
+        for own, path in zip(times.values(), ("healthz", *paths), strict=True):
             own.append(milliseconds(client, path))
-    # Each of these is new to the server, so nothing of it is kept.
-    fresh = {
-        "a node not seen before": "nodes?node={node}",
-        "a job not seen before": "job?id={id}",
-        "a card not seen before": "card?card={node}/0",
-    }
-    later = {
-        f"a job's {part}, loaded later (3 times)": f"{part}?id={{id}}&part=1" for part in PARTS
-    }
-    picked = random.Random(1).sample(list({node: id for id, node in jobs}.items()), rounds)
-    for name, path in fresh.items():
-        times[name] = [milliseconds(client, path.format(node=node, id=id)) for node, id in picked]
-    for name, path in later.items():
-        times[name] = [milliseconds(client, path.format(id=id)) for _, id in picked[:3]]
-    floor = statistics.median(times["healthz"])
-    print(f"One reader, {rounds} times each: median and p95 in ms, and the median over /healthz's")
+    floor = statistics.median(times["/healthz"])
     for name, own in times.items():
         middle = statistics.median(own)
-        label = name if name in fresh | later else f"/{name}"
-        print(f"  {label:<44} {middle:8.1f} {p95(own):8.1f} {middle / floor:7.0f}", flush=True)
-    unseen = [f"nodes?node={node}" for _, node in jobs[:: len(jobs) // 3]]
-    together, errors = crowd(url, FRONT + unseen, rounds // 2)
+        print(f"  {name:<44} {middle:8.1f} {p95(own):8.1f} {middle / floor:7.0f}", flush=True)
+    return max(map(p95, times.values()))
+
+
+def measure(url: str, jobs: list[tuple[str, str]], rounds: int) -> bool:
+    client, began = httpx.Client(base_url=url, timeout=3600, trust_env=False), time.monotonic()
+    # Every job is on a node of its own and is used once, so nothing of its pages is kept.
+    places = list({node: id for id, node in jobs}.items())
+    random.Random(1).shuffle(places)
+
+    def fresh(templates: dict[str, str], count: int) -> dict[str, list[str]]:
+        own = [places.pop() for _ in range(count)]
+        return {
+            name: [path.format(node=node, id=id) for node, id in own]
+            for name, path in templates.items()
+        }
+
+    def views(front: list[str]) -> dict[str, list[str]]:
+        return {f"/{path}": [path] * rounds for path in front} | fresh(NEW, rounds)
+
+    print("Ready after so many seconds from the start")
+    first_views(client, QUICK, began)
+    print("One reader: the median and p95 in ms, and the median over /healthz's")
+    print("While the server makes a week's health and alerts")
+    busy = one_reader(client, views(QUICK))
+    first_views(client, SLOW, began)
+    print("Once it has them")
+    settled = one_reader(client, views(QUICK + SLOW))
+    print("The parts that load after a job's page")
+    one_reader(client, fresh(PARTS, 3))
+    unseen = [path for paths in fresh(NEW, rounds // 2).values() for path in paths]
+    together, errors = crowd(url, QUICK + SLOW + unseen, rounds // 2)
     print(f"{READERS} readers at once: {len(together)} pages, p95 {p95(together):.0f} ms")
-    front, drilled = (max(p95(times[name]) for name in names) for names in (FRONT, fresh))
     return all(
         [
-            verdict("ms at p95, the slowest front page", front, at_most=TARGET_MS),
-            verdict("ms at p95, the slowest page not seen before", drilled, at_most=TARGET_MS),
+            verdict("ms at p95, the slowest page", settled, at_most=TARGET_MS),
+            verdict("the same, while slow reports are made", busy, at_most=TARGET_MS),
             verdict(f"errors under {READERS} readers", errors, at_most=0),
         ]
     )
@@ -170,7 +191,7 @@ def main() -> bool:
         url = re.search(r"http://\S+(?=/)", server.stderr.readline())[0]
         met = measure(url, jobs, options.rounds)
         peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.pid}/status").read_text())[1]
-        print(f"The server's memory peaked at {int(peak) / 1024:.0f} MiB")
+        print(f"The server's memory peaked at {int(peak) / 1024:.0f} MiB, without its workers")
         return met and collector.is_alive()
 
 

@@ -53,3 +53,10 @@ def test_a_card_over_time_has_its_gap_its_fault_and_the_reason_for_its_clock(pro
 def test_an_unknown_card_is_a_usage_error(ask, name):
     outcome = ask("card", name, saved=[exposition([("DCGM_FI_DEV_GPU_UTIL", card("n1", 0), 5)])])
     assert (outcome.status, repr(name) in outcome.stderr) == (2, True)
+
+
+def test_a_card_without_an_index_is_named_by_its_place_on_the_bus(ask, tmp_path):
+    scrape = tmp_path / "scrape.txt"
+    scrape.write_text('xpum_engine_ratio{node="n1",pci_bdf="0000:29:00.0"} 0.25\n')
+    outcome = ask("card", "n1/0000:29:00.0", "--from", scrape)
+    assert [(row["index"], row["util_pct"]) for row in outcome.rows("card")] == [(None, 25)]

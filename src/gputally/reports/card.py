@@ -99,7 +99,7 @@ def card_report(site: Site, name: str) -> Report:
         _slowdowns_table(traces),
         _neighbours_table(cards),
     ]
-    title = f"Card {row['node']}/{card.index}"
+    title = f"Card {card.uuid}" if card.index is None else f"Card {row['node']}/{card.index}"
     return site.report("card", title, tables, headline=_headline(row, findings), window=window)
 
 
@@ -107,7 +107,7 @@ def _find(site: Site, telemetry: Telemetry, name: str) -> tuple[Device, Latest]:
     """The card, and the latest readings of its node."""
     if place := re.fullmatch(r"(.+)[/:](\d{1,4})", name):
         query = Query(readings=_LATEST, nodes=(place[1],))
-    elif re.fullmatch(r"[\w-]{5,}", name):
+    elif re.fullmatch(r"[\w./:-]{5,}", name):
         query = Query(readings=_LATEST, uuids=(name,))
     else:
         raise UsageError(f"card: {name!r} is neither NODE/INDEX, such as a01/3, nor a card's UUID.")

@@ -157,12 +157,14 @@ class Site:
         if not runs:
             place = "the saved input" if self.offline else "the scheduler"
             place = "the store" if self.stored else place
+            of_pods = "/" not in run_id and all(s.system == "kubernetes" for s in self.schedulers)
+            doubt = "other people's jobs may be private"
+            doubt = "write it as NAMESPACE/POD or NAMESPACE/KIND/NAME" if of_pods else doubt
             raise SourceError(
                 "\n".join(
                     [
                         f"{run_id!r} is not known to {place}. Check the id and --cluster; "
-                        "other people's jobs may be private. "
-                        "`gputally workloads -u NAME --since 7d` lists ids.",
+                        f"{doubt}. `gputally workloads -u NAME --since 7d` lists ids.",
                         *(problem.message for problem in self.remarks.problems),
                     ]
                 )

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from gputally.analysis.workloads import Part, look_back, part_of
+from gputally.model.amounts import total_of_known
 from gputally.model.catalogue import names_match
 from gputally.model.report import Column, Kind, Report, Row, Table
 from gputally.model.runs import Phase, Run
@@ -155,7 +156,7 @@ def _waiting_table(runs: Sequence[Run]) -> Table:
             Column("reason", Kind.PROSE),
         ],
         rows=rows,
-        total={"gpus": round(sum(row["gpus"] or 0 for row in rows), 9)} if rows else None,
+        total={"gpus": total_of_known(row["gpus"] for row in rows)} if rows else None,
     )
     if len(rows) > BRIEF_ROWS // 4:
         table.brief = rows[: BRIEF_ROWS // 4]

@@ -64,7 +64,9 @@ class Links:
             return None if "[" in value or "," in value else self.to("nodes", cluster, node=value)
         if column == "partition" or (column == "group" and table.name == "groups"):
             return self.to("nodes", cluster, group=value)
-        if column in ("index", "uuid") and (card := _card(row)):
+        # Some makers' cards have no index.
+        names_card = column in ("index", "uuid") or (column == "model" and row.get("index") is None)
+        if names_card and (card := _card(row)):
             # A fault may be days old, and a card's page would show only the last.
             week = {"since": "7d"} if "severity" in row and "since" not in self.given else {}
             return self.to("card", cluster, card=card, **week)
