@@ -50,6 +50,7 @@ def test_counts_stand_when_the_queue_cannot_be_read(ask, program, ending):
 
 def test_a_window_that_slurmdbd_refuses_is_asked_in_slices(ask, program, tmp_path):
     script = """
+        [ $1 = -V ] && exit
         while (($#)); do
             case $1 in -S) s=$(date -d $2 +%s);; -E) e=$(date -d $2 +%s);; esac; shift
         done
@@ -74,3 +75,10 @@ def test_a_packaged_slurm_that_belongs_to_no_cluster_is_not_found(
     program("scontrol", "echo 'fatal: Could not establish a configuration source' >&2; exit 1")
     assert "No scheduler was found" in ask("free").stderr
     assert "configuration source" in ask("free", "--scheduler", "slurm").stderr
+
+
+@pytest.mark.parametrize(("version", "asked"), [("25.11.2", False), ("26.05.0", True)])
+def test_the_sluid_is_asked_for_where_cgroups_go_by_it(ask, program, tmp_path, version, asked):
+    program("sacct", f'if [ $1 = -V ]; then echo slurm {version}; else echo "$@" >>calls; fi')
+    assert ask("alerts", config=PAGE_ENTRY).status == 0
+    assert (",SLUID," in (tmp_path / "calls").read_text()) == asked

@@ -8,6 +8,8 @@ from gputally.model.remarks import Remarks
 from gputally.model.scheduler import Reply
 from gputally.sources.slurm import tabular, values
 from gputally.sources.slurm.gres import parse_tres
+from gputally.sources.slurm.jobs import parse_jobs
+from gputally.sources.slurm.records import Records
 from tests.slurm_text import node, row, sacct, shown_job
 
 
@@ -73,6 +75,22 @@ def test_only_jobs_that_hold_are_holders_and_the_rest_is_unknown(ask):
     )
     outcome = ask("free", saved=[node(used="gpu:a100:3(IDX:0-2)"), jobs])
     assert holders(outcome)["n1", "a100"] == [("2", 1), (None, 2)]
+
+
+@pytest.mark.parametrize(
+    ("state", "at_the_controller", "in_accounting"),
+    [
+        ("SO", "holding", "holding"),
+        ("EXPEDITING", "waiting", "waiting"),
+        ("RQ", "waiting", "ended"),
+        ("RESIZING", "holding", "ended"),
+        ("DL", "ended", "ended"),
+    ],
+)
+def test_what_a_state_means_depends_on_who_says_it(state, at_the_controller, in_accounting):
+    records = Records.from_dicts([{"jobid": "1", "state": state}], "a test")
+    runs = [parse_jobs(records, None, Remarks(), accounted=each) for each in (False, True)]
+    assert [run.phase for [run] in runs] == [at_the_controller, in_accounting]
 
 
 def test_the_allocation_counts_and_not_the_request(ask):

@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from gputally.analysis.mig.demand import Capacity, Demand, Place
 from gputally.model.cards import Profile
-from gputally.model.errors import UsageError
+from gputally.model.extras import missing_extra
 
 LEAST_GAIN = 0.01  # A card is partitioned only if that serves this share of one card's time more.
 
@@ -32,9 +32,7 @@ def require_solver() -> Any:
     try:
         import highspy
     except ImportError:
-        raise UsageError(
-            "mig-plan needs the HiGHS solver. Install it with: pip install 'gputally[plan]'"
-        ) from None
+        raise missing_extra("mig-plan", "plan") from None
     return highspy
 
 

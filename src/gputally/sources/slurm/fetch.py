@@ -3,12 +3,12 @@
 import grp
 import os
 import pwd
+import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -19,6 +19,7 @@ from gputally.model.remarks import Remarks
 from gputally.model.scheduler import Reply, RunQuery
 from gputally.model.units import SECONDS_PER_HOUR
 from gputally.model.window import Window, iso_utc
+from gputally.sources.files import read_text
 from gputally.sources.slurm.commands import (
     CONFIG_FILES,
     HISTORY_TIMEOUT_SECONDS,
@@ -212,7 +213,7 @@ class LiveSlurm:
 
     def _sacct(self, fields: str, clusters: Sequence[str], *options: str) -> Iterator[Reply]:
         """In parts, each of which can be parsed while sacct prints the next."""
-        fields += ",ElapsedRaw"
+        fields += ",SLUID,ElapsedRaw" if self._names_cgroups_by_sluid else ",ElapsedRaw"
         delimiter = _random_delimiter()
         command = ["sacct", "-a", "-D", "-n", "-P", "--noconvert", f"--delimiter={delimiter}"]
         command += [f"--clusters={','.join(clusters)}"] if clusters else []
@@ -274,12 +275,20 @@ class LiveSlurm:
         )
 
     @cached_property
+    def _names_cgroups_by_sluid(self) -> bool:
+        """From 26.05 on. Before 24.11, sacct refuses the field."""
+        with suppress(SourceError):
+            if year := re.match(r"\S+ (\d\d)\.", self._commands.run(["sacct", "-V"])):
+                return int(year[1]) >= 26
+        return False
+
+    @cached_property
     def local_name(self) -> str | None:
         """From slurm.conf, which saves a call. Failing that, the jobs' records have it."""
         named = os.environ.get("SLURM_CONF")
         for file in [named] if named else CONFIG_FILES:
             with suppress(OSError):
-                name = config_value(Path(file).read_text(errors="replace"), "ClusterName")
+                name = config_value(read_text(file), "ClusterName")
                 return name and name.lower()
         return None
 

@@ -2,17 +2,18 @@
 
 import re
 from collections.abc import Sequence
-from functools import cache
+from functools import lru_cache
 
 from msgspec.structs import replace
 
-from gputally.model.hostlist import MAX_HOSTS
 from gputally.model.remarks import Remarks
 from gputally.model.runs import Grant, Phase, Run
 from gputally.sources.slurm import values
 from gputally.sources.slurm.gres import Gres, Tres, gpus_in, grants_of, parse_gres, parse_tres
 from gputally.sources.slurm.records import Records
 from gputally.sources.slurm.tabular import JOB_ID
+
+MAX_ARRAY_TASKS = 4_000_001  # The most that MaxArraySize can be.
 
 _SHORT_STATES = {
     "PD": "PENDING",
@@ -30,6 +31,15 @@ _SHORT_STATES = {
     "OOM": "OUT_OF_MEMORY",
     "RQ": "REQUEUED",
     "RH": "REQUEUE_HOLD",
+    "RF": "REQUEUE_FED",
+    "RD": "RESV_DEL_HOLD",
+    "RS": "RESIZING",
+    "RV": "REVOKED",
+    "SE": "SPECIAL_EXIT",
+    "SI": "SIGNALING",
+    "SO": "STAGE_OUT",
+    "BF": "BOOT_FAIL",
+    "DL": "DEADLINE",
     "OUT_OF_ME": "OUT_OF_MEMORY",  # As sacct cuts it without -P.
 }
 # A suspended job gives up its CPUs but keeps its GPUs.
@@ -42,49 +52,54 @@ _HOLDING = (
     "SIGNALING",
     "STAGE_OUT",
 )
-_WAITING = ("PENDING", "REQUEUE_HOLD", "REQUEUE_FED", "SPECIAL_EXIT", "RESV_DEL_HOLD")
+_WAITING = ("PENDING", "REQUEUE_HOLD", "REQUEUE_FED", "SPECIAL_EXIT", "RESV_DEL_HOLD", "EXPEDITING")
 _PHASES = dict.fromkeys(_HOLDING, Phase.HOLDING) | dict.fromkeys(_WAITING, Phase.WAITING)
+# In accounting these mark an attempt that is over. At the controller the job goes on.
+_QUEUE_PHASES = _PHASES | {"REQUEUED": Phase.WAITING, "RESIZING": Phase.HOLDING}
 _WAITS_FOR_HARDWARE = ("Resources", "Priority", "ReqNodeNotAvail", "Nodes required", "NodeDown")
 _TASK_RANGE = re.compile(r"(\d+)(?:-(\d+)(?::(\d+))?)?")
 _NO_TRES = Tres()
 
 
-def parse_jobs(records: Records, cluster: str | None, remarks: Remarks) -> list[Run]:
+def parse_jobs(
+    records: Records, cluster: str | None, remarks: Remarks, *, accounted: bool = False
+) -> list[Run]:
     """The records must be allocations, not steps. A TRES list without GPUs reads as no GPUs."""
     ids, raw_ids = _ids(records)
-    names: Sequence[str | None] = records.text("name") if "name" in records else [None] * len(ids)
+    runs = _named_runs(records, ids, raw_ids, cluster, _PHASES if accounted else _QUEUE_PHASES)
+    _add_times(runs, records)
+    _add_allocations(runs, records)
+    _finish(runs, records)
+    return records.sound(runs, [f"job {each}" for each in ids] if records.damaged else (), remarks)
+
+
+def _named_runs(
+    records: Records,
+    ids: Sequence[str],
+    raw_ids: Sequence[str],
+    cluster: str | None,
+    phases: dict[str, Phase],
+) -> list[Run]:
     rows = zip(
         ids,
         raw_ids,
         records.parsed("cluster", lambda text: values.word(text) or cluster),
-        names,
+        records.parsed("name", str if "name" in records else lambda _: None),
         records.parsed("user", values.word),
         records.parsed("account", values.word),
         records.parsed("partition", values.words),
         records.parsed("qos", values.word),
-        records.parsed("state", _state),
-        records.instants("submit"),
-        records.instants("start"),
-        records.instants("end"),
-        records.parsed("elapsedraw", values.whole)
-        if "elapsedraw" in records
-        else records.parsed("elapsed", values.duration_seconds),
-        records.parsed("timelimitraw", values.minutes_as_seconds)
-        if "timelimitraw" in records
-        else records.parsed("timelimit", values.duration_seconds),
-        records.parsed("nodelist", values.hosts),
-        records.parsed("cpus", values.least_count),
-        records.parsed("alloctres", _allocation),
-        records.text("admincomment"),
+        records.parsed("state", lambda text: _state(text, phases)),
         strict=True,
     )
-    runs = [
+    # With more than 15 keywords, Python makes a call at half the speed.
+    return [
         Run(
             system="slurm",
-            scheduler="slurm",
             cluster=its_cluster,
+            scheduler="slurm",
             id=job_id,
-            raw_id=raw_id,
+            raw_id=job_id if raw_id == job_id else raw_id,  # One copy is kept, and not two.
             workload=job_id,
             kind="job",
             name=name,
@@ -92,27 +107,52 @@ def parse_jobs(records: Records, cluster: str | None, remarks: Remarks) -> list[
             group=account,
             pools=pools,
             qos=qos,
-            phase=_PHASES.get(state, Phase.ENDED) if state else _phase_from_times(start, end),
+            phase=phase,
             state=state,
             out_of_memory=state == "OUT_OF_MEMORY",
-            submitted_at=submit,
-            started_at=start,
-            ended_at=end,
-            elapsed_seconds=elapsed,
-            limit_seconds=limit,
-            nodes=nodes,
-            node_count=tres.nodes,
-            cpus=tres.cpus or cpus,
-            host_mem_gib=tres.mem_gib,
-            gpus=gpus,
-            grants=grants_of(tres.gres, nodes[0]) if grants and len(nodes) == 1 else grants,
-            summary=summary or None,
         )
-        for job_id, raw_id, its_cluster, name, user, account, pools, qos, state, submit, start, end,
-        elapsed, limit, nodes, cpus, (tres, grants, gpus), summary in rows
-    ]  # fmt: skip
-    _finish(runs, records)
-    return records.sound(runs, [f"job {each}" for each in ids] if records.damaged else (), remarks)
+        for job_id, raw_id, its_cluster, name, user, account, pools, qos, (state, phase) in rows
+    ]
+
+
+def _add_times(runs: list[Run], records: Records) -> None:
+    rows = zip(
+        runs,
+        *map(records.instants, ("submit", "eligible", "start", "end")),
+        records.parsed("elapsedraw", values.whole)
+        if "elapsedraw" in records
+        else records.parsed("elapsed", values.duration_seconds),
+        records.parsed("timelimitraw", values.minutes_as_seconds)
+        if "timelimitraw" in records
+        else records.parsed("timelimit", values.duration_seconds),
+        records.parsed("restarts", values.whole),
+        strict=True,
+    )
+    for run, submit, eligible, start, end, elapsed, limit, restarts in rows:
+        run.submitted_at, run.eligible_at = submit, eligible
+        run.started_at, run.ended_at = start, end
+        run.elapsed_seconds, run.limit_seconds = elapsed, limit
+        run.restarts = restarts or 0
+        if start and not end and not run.state:
+            run.phase = Phase.HOLDING
+
+
+def _add_allocations(runs: list[Run], records: Records) -> None:
+    rows = zip(
+        runs,
+        records.parsed("nodelist", values.hosts),
+        records.parsed("nodes", values.least_count),
+        records.parsed("cpus", values.least_count),
+        records.parsed("alloctres", _allocation),
+        records.text("admincomment"),
+        records.parsed("sluid", values.word),
+        strict=True,
+    )
+    for run, nodes, node_count, cpus, (tres, grants, gpus), summary, sluid in rows:
+        run.nodes, run.node_count = nodes, tres.nodes or len(nodes) or node_count
+        run.cpus, run.host_mem_gib, run.gpus = tres.cpus or cpus, tres.mem_gib, gpus
+        run.grants = grants_of(tres.gres, nodes[0]) if grants and len(nodes) == 1 else grants
+        run.summary, run.sluid = summary or None, sluid
 
 
 def _ids(records: Records) -> tuple[Sequence[str], Sequence[str]]:
@@ -125,18 +165,16 @@ def _ids(records: Records) -> tuple[Sequence[str], Sequence[str]]:
     return ids, records.columns.get("jobidraw", ids)
 
 
-def _state(text: str) -> str | None:
+def _state(text: str, phases: dict[str, Phase]) -> tuple[str | None, Phase]:
     """`CANCELLED by 9` is CANCELLED."""
     first = text.partition(" ")[0].rstrip("+").upper()
     if first and not first.replace("_", "").isalpha():
         raise ValueError(f"{text[:40]!r} is not a state")
-    return _SHORT_STATES.get(first, first) or None
+    state = _SHORT_STATES.get(first, first)
+    return state or None, phases.get(state, Phase.ENDED)
 
 
-def _phase_from_times(start: float | None, end: float | None) -> Phase:
-    return Phase.HOLDING if start and not end else Phase.ENDED
-
-
+@lru_cache(maxsize=16384)
 def _allocation(text: str) -> tuple[Tres, tuple[Grant, ...], float | None]:
     tres = parse_tres(text)
     if tres is None:
@@ -147,18 +185,14 @@ def _allocation(text: str) -> tuple[Tres, tuple[Grant, ...], float | None]:
 
 def _finish(runs: list[Run], records: Records) -> None:
     """What only some records need: array ids, waiting jobs' requests, forecast times."""
-    restarts = records.parsed("restarts", values.whole)
-    eligible = records.instants("eligible")
-    node_counts = records.parsed("nodes", values.least_count)
+    waiting, holding = Phase.WAITING, Phase.HOLDING  # Slow to look up.
     for row, run in enumerate(runs):
-        run.restarts, run.eligible_at = restarts[row] or 0, eligible[row]
-        run.node_count = run.node_count or len(run.nodes) or node_counts[row]
         try:
             if not run.id.isdecimal():
                 _read_id(run)
-            if run.phase is Phase.WAITING:
+            if run.phase is waiting:
                 _read_request(run, records, row)
-            elif run.phase is Phase.HOLDING:
+            elif run.phase is holding:
                 _read_expiry(run)
             elif not run.elapsed_seconds:
                 _read_empty_run(run, records, row)
@@ -167,23 +201,25 @@ def _finish(runs: list[Run], records: Records) -> None:
 
 
 def _read_id(run: Run) -> None:
-    if not JOB_ID.fullmatch(run.id):
-        raise ValueError("that is not a job id")
     run.workload, is_array, tasks = run.id.partition("_")
-    if is_array:
+    if tasks.isdecimal() and run.workload.isdecimal():
+        run.kind = "array"
+    elif not JOB_ID.fullmatch(run.id):
+        raise ValueError("that is not a job id")
+    elif is_array:
         run.kind = "array"
         run.copies = sum(map(len, task_ranges(tasks)))
     else:
         run.workload = run.id.partition("+")[0]
 
 
-@cache
+@lru_cache(maxsize=1024)
 def task_ranges(tasks: str) -> list[range]:
     """`[1-9:2,20%4]`: the number after % is a throttle, not a task."""
     spans = _TASK_RANGE.findall(tasks.partition("%")[0])
     ranges = [range(int(a), int(b or a) + 1, int(step or 1) or 1) for a, b, step in spans]
-    if any(each.stop > 100 * MAX_HOSTS for each in ranges):
-        raise ValueError("its array is larger than Slurm allows")
+    if any(each.stop > MAX_ARRAY_TASKS for each in ranges):
+        raise ValueError(f"its array is larger than Slurm's limit of {MAX_ARRAY_TASKS:,} tasks")
     return ranges
 
 

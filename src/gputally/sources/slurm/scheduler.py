@@ -23,6 +23,7 @@ from gputally.sources.slurm.fetch import Fetcher
 from gputally.sources.slurm.jobs import matches, parse_jobs
 from gputally.sources.slurm.json_forms import Document
 from gputally.sources.slurm.records import Records
+from gputally.sources.slurm.runaways import end_runaways
 from gputally.sources.slurm.show import config_value
 from gputally.sources.slurm.snapshot import parse_node_list, parse_snapshot
 from gputally.sources.slurm.steps import Step, parse_steps, usage_from_steps
@@ -76,7 +77,7 @@ class Slurm:
         if query.window and not self._fetcher.live:
             runs = [run for run in runs if _overlaps(run, query.window)]
         if query.everybodys and len({run.owner for run in runs}) < 2 and self._keeps_jobs_private():
-            raise SourceError("Slurm has PrivateData=jobs, so other people's jobs may be hidden.")
+            raise SourceError("Other people's jobs may be hidden, by PrivateData=jobs or sacct.")
         if query.detailed:
             self._complete_from_nodes(runs)
         return self._with_doubt_noted(runs)
@@ -190,8 +191,10 @@ class Slurm:
                 records = Records.from_dicts(document.jobs(), reply.origin)
             else:
                 continue
-            runs += parse_jobs(self._without_steps(records), reply.cluster, self._remarks)
-        runs = list({(run.key, run.id): run for run in runs}.values())
+            jobs = self._without_steps(records)
+            runs += parse_jobs(jobs, reply.cluster, self._remarks, accounted=True)
+        runs = _each_once(runs)
+        end_runaways(runs, self._fetcher, self._remarks)
         if runs and not any(run.grants for run in runs):
             self._doubt_absent_gpus(runs)
         return runs
@@ -230,6 +233,8 @@ class Slurm:
             replies = self._fetcher.accounting_config()
         except SourceError:
             return True
+        if not replies:
+            return True  # Saved text of one person's jobs is what sacct gives without -a.
         # sacctmgr prints slurm.conf's value first, and then slurmdbd.conf's.
         texts = (each.text.rpartition("SlurmDBD configuration")[2] for each in replies)
         return any("jobs" in (config_value(text, "PrivateData") or "") for text in texts)
@@ -278,6 +283,11 @@ class Slurm:
         usage = usage_from_steps(run, self._steps.get(run.id, ()))
         reasons = "; ".join(filter(None, (missing, usage.missing)))
         return replace(usage, missing=reasons, remedy=HOW_TO_MEASURE)
+
+
+def _each_once(runs: list[Run]) -> list[Run]:
+    """Files may overlap, and so do the parts of a window. The later record counts."""
+    return list({(run.raw_id, run.id, run.started_at, run.cluster): run for run in runs}.values())
 
 
 def _joined(accounted: list[Run], queued: list[Run]) -> list[Run]:

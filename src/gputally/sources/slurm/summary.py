@@ -22,7 +22,10 @@ _NOT_STORED = {
     "JS1:Short": "it was too short to be measured",
     "JS1:None": "Prometheus had no samples of it when it ended",
 }
-_LARGEST = 2.0**62  # DCGM's "blank" markers lie above this.
+_LARGEST = 2**62  # DCGM's "blank" markers lie above this.
+_NUMBERS = (int, float)  # And not bool.
+_GPU_KEYS = frozenset({"gpu_utilization", "gpu_used_memory", "gpu_total_memory"})
+_EVIDENCE = Evidence.SUMMARY  # Slow to look up.
 
 
 def absence_of(comment: str | None) -> str | None:
@@ -44,24 +47,22 @@ def parse_summary(comment: str) -> tuple[Usage, int | None]:
     hosts = []
     try:
         for node, figures in document["nodes"].items():
-            used, total = _memory(figures.get("used_memory"), figures.get("total_memory"))
-            cpus, cpu_seconds = _amount(figures.get("cpus")), _amount(figures.get("total_time"))
             hosts.append(
                 HostUse(
                     node=node,
-                    cpus=cpus,
-                    cpu_seconds=cpu_seconds,
-                    mem_peak_gib=used,
-                    mem_total_gib=total,
+                    cpus=_amount(figures.get("cpus")),
+                    cpu_seconds=_amount(figures.get("total_time")),
+                    mem_peak_gib=_gib(figures.get("used_memory")),
+                    mem_total_gib=_gib(figures.get("total_memory")) or None,
                 )
             )
-            gpus += _gpus(node, figures)
+            if not _GPU_KEYS.isdisjoint(figures):
+                gpus += _gpus(node, figures)
     except (KeyError, AttributeError, TypeError):
         raise ValueError("it does not have the usual keys") from None
     count = document.get("gpus")  # Old summaries have true or false here.
-    return Usage(gpus=tuple(gpus), hosts=tuple(hosts)), (
-        len(gpus) or None
-    ) if count is True else _count(count)
+    count = (len(gpus) or None) if count is True else _count(count)
+    return Usage(gpus=tuple(gpus), hosts=tuple(hosts)), count
 
 
 def unpack(comment: str) -> Any:
@@ -71,7 +72,8 @@ def unpack(comment: str) -> Any:
     except (ValueError, zlib.error):
         raise ValueError("it is not base64 of gzip") from None
     if not unpacker.eof:
-        raise ValueError("it is too large" if unpacker.unconsumed_tail else "it is cut short")
+        large = f"it is too large: it unpacks to more than {MAX_SUMMARY_BYTES // BYTES_PER_MIB} MiB"
+        raise ValueError(large if len(raw) == MAX_SUMMARY_BYTES else "it is cut short")
     try:
         try:
             return msgspec.json.decode(raw)
@@ -135,12 +137,12 @@ def _gpus(node: str, figures: dict[str, Any]) -> list[GpuUse]:
     gpus = []
     for key in {**sizes, **peaks, **utils}:
         util = _amount(utils.get(key))
-        peak, size = _memory(peaks.get(key), sizes.get(key))
+        peak, size = _gib(peaks.get(key)), _gib(sizes.get(key)) or None
         gpus.append(
             GpuUse(
                 node=node,
                 index=int(key) if key.isdecimal() and len(key) < 9 else None,
-                evidence=Evidence.SUMMARY,
+                evidence=_EVIDENCE,
                 util_pct=util if util is not None and util <= 100 else None,
                 mem_peak_gib=None if peak and size and peak > size else peak,
                 mem_total_gib=size,
@@ -149,13 +151,12 @@ def _gpus(node: str, figures: dict[str, Any]) -> list[GpuUse]:
     return gpus
 
 
-def _memory(used_bytes: Any, total_bytes: Any) -> tuple[float | None, float | None]:
-    used, total = _amount(used_bytes), _amount(total_bytes)
-    return used and used / BYTES_PER_GIB, total / BYTES_PER_GIB if total else None
+def _gib(value: Any) -> float | None:
+    return value / BYTES_PER_GIB if type(value) in _NUMBERS and 0 <= value < _LARGEST else None
 
 
 def _amount(value: Any) -> float | None:
-    return value if type(value) in (int, float) and 0 <= value < _LARGEST else None
+    return value if type(value) in _NUMBERS and 0 <= value < _LARGEST else None
 
 
 def _count(value: Any) -> int | None:

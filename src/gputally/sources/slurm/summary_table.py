@@ -6,7 +6,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from gputally.model.errors import SourceError, UsageError
+from gputally.model.errors import SourceError
+from gputally.model.extras import missing_extra
 
 _BATCH = 5000
 _SELECT = (
@@ -28,9 +29,7 @@ def read_summaries(
     try:
         import pymysql
     except ImportError:
-        raise UsageError(
-            "use-external-db needs a MySQL client. Run: pip install 'gputally[mysql]'"
-        ) from None
+        raise missing_extra("use-external-db", "mysql") from None
     ids = defaultdict(list)
     for cluster, raw_id in keys:
         ids[cluster].append(raw_id)
