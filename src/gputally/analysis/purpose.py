@@ -19,10 +19,12 @@ class Purpose(StrEnum):
     SERVING = "serving"
 
 
-def purpose_of(run: Run) -> Purpose:
+def purpose_of(run: Run) -> Purpose | None:
+    """None for a job whose name is not known. Only a pod can be serving."""
     if run.container is None:
-        named = (run.name or "").startswith(INTERACTIVE_NAMES)
-        return Purpose.INTERACTIVE if named else Purpose.BATCH
+        if run.name is None:
+            return None
+        return Purpose.INTERACTIVE if run.name.startswith(INTERACTIVE_NAMES) else Purpose.BATCH
     labels = run.labels or {}
     if (
         run.kind == "Notebook"

@@ -6,16 +6,18 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from gputally.actions.violation_log import ViolationLog
 from gputally.compat.flags import Flags, ReadConfig
 from gputally.compat.shield_names import ALERTS, REPORTS
-from gputally.config.decode import canonical
+from gputally.compat.site_server import prometheus_of
 from gputally.config.load import Config, Entry
 from gputally.model.errors import UsageError
 from gputally.model.progress import Progress
 from gputally.model.remarks import Problem
 from gputally.model.units import SECONDS_PER_DAY
-from gputally.reports.entries import chosen_entries, enabled, policy_of, start_history
+from gputally.reports.entries import chosen_entries, enabled, policy_of, reach_of, start_history
 from gputally.reports.site import Site
 from gputally.rules import RULE_NAMES
 
@@ -96,7 +98,7 @@ def _config(flags: argparse.Namespace, read_config: ReadConfig) -> Config:
     config = read_config(path, options)
     more = _window(flags, config) if flags.starttime or flags.endtime else {}
     more |= _jobstats_prometheus(flags, config)
-    return read_config(path, options | more) if more else config
+    return replace(config, settings=replace(config.settings, **more))
 
 
 def _window(flags: argparse.Namespace, config: Config) -> dict[str, str]:
@@ -114,21 +116,12 @@ def _window(flags: argparse.Namespace, config: Config) -> dict[str, str]:
 
 def _jobstats_prometheus(flags: argparse.Namespace, config: Config) -> dict[str, str]:
     """Job Defense Shield finds Prometheus in Jobstats' config.py, and asks only of running jobs."""
-
-    def of_running_jobs(entry: Entry) -> bool:
-        asked = [
-            v.content for k, v in entry.values.items() if canonical(k) == "include-running-jobs"
-        ]
-        return entry.rule == _CANCEL or any(str(v).lower() in ("true", "yes", "on") for v in asked)
-
-    settings = config.settings
-    needed = any(of_running_jobs(each) for each in config.entries if each.rule in flags.alerts)
-    if not needed or flags.check or settings.prometheus or settings.saved:
+    asked = [each for each in config.entries if each.rule in flags.alerts and not flags.check]
+    if not any(each.rule == _CANCEL or reach_of(each).include_running_jobs for each in asked):
         return {}
     from gputally.sources.slurm.jobstats_site import read_site_config
 
-    server = read_site_config(settings.jobstats_config_path).get("PROM_SERVER")
-    return {"prometheus": server} if isinstance(server, str) else {}
+    return prometheus_of(config.settings, read_site_config(config.settings.jobstats_config_path))
 
 
 def _mail_history(site: Site, flags: argparse.Namespace) -> str:

@@ -19,7 +19,7 @@ def dump(site: Site, history: History) -> None:
     summaries = pl.Series([run.summary for run in history.runs()], dtype=pl.String)
     frames = {
         "DEBUG_RAW.csv": history.frame.select(*RUN_SCHEMA, summary=summaries),
-        "DEBUG_DF.csv": history.with_figures(history.frame).drop("row"),
+        "DEBUG_DF.csv": history.with_figures(history.frame).drop("row", "age_seconds"),
     }
     for name, frame in frames.items():
         safe = frame.drop("labels").with_columns(masked)  # A label may name its person.

@@ -7,7 +7,6 @@ from functools import cache
 from gputally.analysis.advice.predictor import UNCHANGED, Slowdown
 from gputally.model.report import Column, Kind, Table
 from gputally.model.runs import Run
-from gputally.model.scheduler import RunQuery
 from gputally.model.units import counted, duration_text
 from gputally.reports.advisor import Advice, Advisor, advisor_of
 from gputally.reports.site import Site
@@ -115,14 +114,14 @@ def _own_currency(advisors: Sequence[Advisor]) -> str | None:
 def _advisors(site: Site) -> Callable[[str | None], Advisor]:
     @cache
     def of_cluster(cluster: str | None) -> Advisor:
-        query = RunQuery(window=site.window, clusters=(cluster,) if cluster else ())
-        return Advisor(Survey.of_runs(site, site.history(query, required=False), site.window))
+        return Advisor(Survey.of_window(site, (cluster,) if cluster else (), required=False))
 
     return of_cluster
 
 
 def advice_for_job(site: Site, runs: Sequence[Run]) -> Table:
     advisor = advisor_of(site, runs, with_waits=False)
+    advisor.survey.notes_guessed_offers = False  # `rightsize ID` has the small print.
     rows = []
     for advice in advisor.for_runs(runs):
         advice.wait_seconds = advice.target_wait_seconds = None  # They would be one owner's.

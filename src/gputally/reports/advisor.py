@@ -4,12 +4,13 @@ import math
 from collections.abc import Iterable, Sequence
 from functools import cache, cached_property, partial
 
+import polars as pl
 from msgspec import Struct
 
 from gputally.analysis.advice.choice import Choice, Chooser, hardware_now
 from gputally.analysis.advice.needs import SHAPE, Need, Waits, usual_waits, with_untyped_pool
 from gputally.analysis.advice.predictor import FITTED, shortfall_of
-from gputally.analysis.advice.table import family_of, wants_gpus
+from gputally.analysis.advice.table import wants_gpus
 from gputally.model.advice import Change
 from gputally.model.cards import Hardware
 from gputally.model.runs import Phase, Run, Sharing
@@ -108,16 +109,14 @@ class Advisor:
     def for_runs(self, runs: Sequence[Run]) -> list[Advice]:
         """For the workloads that these runs are part of, each in the shapes that they had."""
         survey = self.survey
-        rows = sorted({self._rows[run.key] for run in runs if run.key in self._rows})
-        wanted = with_untyped_pool(survey.table[rows]).select(SHAPE).rows()
+        keys = {(run.cluster, run.id, run.container, run.started_at) for run in runs}
+        named = survey.table.filter(pl.col("id").is_in([run.id for run in runs]))
+        found = named.select("cluster", "id", "container", "started_at")
+        shapes = with_untyped_pool(named).select(SHAPE).rows()
+        wanted = [shape for key, shape in zip(found.rows(), shapes, strict=True) if key in keys]
         families = dict.fromkeys(shape[:2] for shape in wanted)
         needs = (need for family in families for need in survey.families.get(family, ()))
         return self.advise(need for need in needs if need.shape in wanted)
-
-    @cached_property
-    def _rows(self) -> dict[object, int]:
-        runs = self.survey.runs_at(range(self.survey.table.height))
-        return {run.key: row for row, run in enumerate(runs)}
 
     @cached_property
     def _waits(self) -> Waits:
@@ -145,10 +144,7 @@ def advisor_of(site: Site, runs: Sequence[Run], *, with_waits: bool) -> Advisor:
         clusters=tuple({run.cluster for run in started if run.cluster}),
         owners=() if with_waits else tuple({run.owner for run in started if run.owner}),
     )
-    history = site.history(query, required=False) if started else []
-    known = {run.key for run in history}
-    history += [run for run in started if run.key not in known]
-    return Advisor(Survey.of_runs(site, history, window, set(map(family_of, started))))
+    return Advisor(Survey.around(site, query, started))
 
 
 def _amount(count: float | None, name: str, sharing: str = Sharing.NONE) -> str:

@@ -12,6 +12,7 @@ import polars as pl
 from msgspec import Struct
 
 from gputally.config.decode import nearest
+from gputally.model.amounts import total_of_known
 from gputally.model.report import Column, Kind, Report, Row, Table
 from gputally.model.runs import Run
 from gputally.model.units import counted
@@ -197,7 +198,7 @@ def alerts_report(site: Site, alerts: Sequence[Alert], outcomes: Sequence[Outcom
             name="changes",
             title="What to change",
             columns=[rule, Column("change", Kind.PROSE)],
-            rows=[row for alert in alerts for row in _changes(alert)],
+            rows=_changes(alerts),
         ),
         Table(
             name="findings",
@@ -274,12 +275,15 @@ def _finding_columns(rules: list[Rule]) -> list[Column]:
     return _FINDING_COLUMNS + [Column(name, shown=False) for name in own if name[0] != "_"]
 
 
-def _changes(alert: Alert) -> list[Row]:
-    found, rule = alert.verdict.findings, alert.policy.rule
-    changes = [rule.CHANGE] if found.height and rule.CHANGE else []
-    if rule.ABOUT_IDLE_GPUS and "serving" in found["purpose"]:
-        changes.append(SERVING_CHANGE)
-    return [{"rule": alert.policy.name, "change": change} for change in changes]
+def _changes(alerts: Sequence[Alert]) -> list[Row]:
+    rows, serving = [], []
+    for alert in alerts:
+        found, rule = alert.verdict.findings, alert.policy.rule
+        if found.height and rule.CHANGE:
+            rows.append({"rule": alert.policy.name, "change": rule.CHANGE})
+        if rule.ABOUT_IDLE_GPUS and "serving" in found["purpose"]:
+            serving.append({"rule": alert.policy.name, "change": SERVING_CHANGE})
+    return rows + serving[:1]
 
 
 def _named(alert: Alert, frame: pl.DataFrame) -> Iterator[Row]:
@@ -291,7 +295,7 @@ def _owner_row(rule: str, offender: Offender, outcome: Outcome | None) -> Row:
     row = {
         "rule": rule,
         "owner": offender.owner,
-        "gpu_hours": offender.gpu_hours,
+        "gpu_hours": total_of_known(finding["gpu_hours"] for finding in offender.findings),
         "jobs": len(ids),
         "cost": offender.seen,
         "ids": ", ".join(ids[:IDS_SHOWN]) + (", …" if len(ids) > IDS_SHOWN else ""),

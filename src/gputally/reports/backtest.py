@@ -163,6 +163,13 @@ def _note(site: Site, trials: list[Trial], passes: list[list[float]], *, stops: 
                 f"{trial.setting}: from {iso_utc(left_out[0])} to {iso_utc(left_out[-1])} the "
                 "stored buckets are too coarse for the rule's window, so that time is left out."
             )
+    for trial in trials:
+        stopped = [deed for deed in trial.deeds if deed.action == Step.STOP]
+        if unknown := sum(deed.lost_gpu_hours is None for deed in stopped):
+            note(
+                f"{trial.setting}: of {counted(unknown, 'stopped job')}, too little was measured "
+                "afterwards to tell whether work would have been lost."
+            )
     if stops:
         note(
             "Real work is over 5% of any GPU for five minutes. GPU-hours are recovered up to a "
@@ -250,9 +257,7 @@ def _deed_tables(trials: list[Trial]) -> list[Table]:
             title="Would have been stopped, but later did real work",
             columns=columns,
             rows=regretted,
-            brief=regretted[:_ROWS_SHOWN] if len(regretted) > _ROWS_SHOWN else None,
-            brief_caption=f"--table worked_later lists all {len(regretted):,}.",
-        ),
+        ).shortened(_ROWS_SHOWN),
         Table(name="actions", title="Actions", columns=columns, rows=rows, shown=False),
     ]
 

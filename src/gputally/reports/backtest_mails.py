@@ -15,8 +15,8 @@ from gputally.reports.entries import Policy
 from gputally.reports.evidence import usages
 from gputally.reports.exemptions import with_exemptions
 from gputally.reports.site import Site
-from gputally.rules.engine import judge
-from gputally.rules.frame import IS_POD, RUN_SCHEMA
+from gputally.rules.engine import judge, measure_ended, reads_hosts
+from gputally.rules.frame import IS_POD, RUN_SCHEMA, STATE
 from gputally.rules.history import History
 from gputally.rules.pacing import is_due
 
@@ -33,7 +33,7 @@ class Deed(Struct, kw_only=True):
     id: str | None = None
     group: str | None = None
     recovered_gpu_hours: float | None = None  # These two are of a stop.
-    lost_gpu_hours: float | None = None  # The work that it went on to do; 0 for none.
+    lost_gpu_hours: float | None = None  # The work that it went on to do; None if unmeasured.
 
 
 class Trial(Struct):
@@ -57,7 +57,7 @@ def site_over(site: Site, window: Window) -> Site:
 class _Then(History):
     """Rows keep their numbers, so a run that had ended is measured once for all the passes."""
 
-    def __init__(self, site: Site, whole: History, window: Window) -> None:
+    def __init__(self, site: Site, whole: History, window: Window, *, hosts: bool) -> None:
         now, end = window.end, pl.col("ended_at")
         ended = (end <= now).fill_null(pl.col("phase") == Phase.ENDED.value)
         unfinished = {
@@ -75,7 +75,8 @@ class _Then(History):
         def runs_at(rows: Sequence[int]) -> list[Run]:
             return [as_of(run, now) for run in whole.runs(rows)]
 
-        super().__init__(table, runs_at, partial(usages, site_over(site, window)), window=window)
+        measure = partial(usages, site_over(site, window), hosts=hosts)
+        super().__init__(table, runs_at, measure, window=window)
         self._whole = whole
         uncut = ~IS_POD | (pl.col("started_at") >= window.start)
         self._settled = table.select((ended & uncut).fill_null(False)).to_series()
@@ -101,8 +102,11 @@ def replay_mails(
     days = site.settings.days * SECONDS_PER_DAY
     stretches = [_shortest_look_back(trial, whole) for trial in trials]
     last_mailed: list[dict[str, float]] = [{} for _ in trials]
+    rules = [trial.policy.rule for trial in trials]
+    hosts = any(map(reads_hosts, rules))
+    measure_ended(rules, whole)
     for now in filter(is_workday, passes):
-        history = _Then(site, whole, Window(now - days, now))
+        history = _Then(site, whole, Window(now - days, now), hosts=hosts)
         for trial, stretch, mailed in zip(trials, stretches, last_mailed, strict=True):
             grain = site.stored.bucket_seconds(now - stretch) if site.stored and stretch else 0
             if grain * _BUCKETS_TO_A_WINDOW > stretch:
@@ -113,8 +117,13 @@ def replay_mails(
             findings = verdict.findings.filter(pl.col("owner").is_in(told))
             hours = findings["gpu_hours"].fill_null(0)
             trial.flagged.update(zip(findings["row"].to_list(), hours.to_list(), strict=True))
-            ended = history.frame.filter(pl.col("phase") == Phase.ENDED.value)["row"]
-            unjudged = verdict.not_judged.filter(pl.col("row").is_in(ended.implode()))
+            # A job that is only still running gets its turn in a later pass.
+            waiting = history.frame.filter(~IS_POD, pl.col("phase") != Phase.ENDED.value)["row"]
+            if trial.policy.rule.judges_running():
+                waiting = waiting.clear()
+            unjudged = verdict.not_judged.filter(
+                ~pl.col("row").is_in(waiting.implode()), pl.col("reason") != STATE.if_unknown
+            )
             trial.unjudged.update(unjudged.select("row", "reason").iter_rows())
             for owner in findings["owner"].unique().sort():
                 if is_due(mailed.get(owner), now, days):

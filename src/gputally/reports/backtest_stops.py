@@ -22,6 +22,7 @@ from gputally.reports.backtest_mails import Deed, Trial
 from gputally.reports.connect.telemetry import connect
 from gputally.reports.exemptions import with_exemptions
 from gputally.reports.idle_jobs import rule_of
+from gputally.reports.measure_telemetry import other_runs
 from gputally.reports.site import Site
 from gputally.rules.policies.cancel_zero_gpu_jobs import CancelZeroGpuJobs
 from gputally.rules.screening import screen
@@ -30,7 +31,6 @@ from gputally.rules.stopping import (
     LATELY_SECONDS,
     SILENCED,
     Decision,
-    Job,
     Step,
     Warned,
     decide,
@@ -77,7 +77,7 @@ class _Past:
         self.site, self.runs, self.end = site, runs, window.end
         surroundings = Surroundings(
             lambda: [node for each in site.snapshots(required=False) for node in each.nodes],
-            lambda: runs,
+            lambda: other_runs(site, {run.system for run in runs}, window),
         )
         self.tape = Tape(runs, replace(whole, window=window), surroundings)
         self.unseen = set(range(len(runs))) - set(self.tape.bins["run"].unique())
@@ -109,7 +109,11 @@ class _Replay:
         self._warnings: dict[str, list[Warned]] = {}
         self._warned: dict[str, list[int]] = {}
         self._stopped: set[int] = set()
-        trial.unjudged.update(dict.fromkeys(past.unseen, "no reading is known to be of its GPUs"))
+        unseen = [past.runs[row] for row in sorted(past.unseen)]
+        started = [as_of(run, run.started_at or 0) for run in unseen]
+        screened = screen(rule, started, renamed_pools=past.site.settings.partition_renamings)
+        for run in (run for job in screened.jobs for run in job.runs):
+            trial.unjudged[self._rows[run.key]] = "no reading is known to be of its GPUs"
 
     def step(self, now: float) -> None:
         if now not in self._passes:
@@ -183,19 +187,23 @@ class _Replay:
             self._warned[job.key] = rows
             return
         self._stopped.update(rows)
-        deed.recovered_gpu_hours, deed.lost_gpu_hours = self._afterwards(job, rows, now)
+        deed.recovered_gpu_hours, deed.lost_gpu_hours = self._afterwards(rows, now)
 
-    def _afterwards(self, job: Job, rows: list[int], now: float) -> tuple[float, float]:
-        past, held, used = self._past, 0.0, 0.0
+    def _afterwards(self, rows: list[int], now: float) -> tuple[float, float | None]:
+        """The GPU-hours that a stop frees, and the work in them. A gap may hide work."""
+        past, held, seen, used = self._past, 0.0, 0.0, 0.0
         for row in rows:
             run = past.runs[row]
             cards = run.cards or run.gpus or 0
             held += cards * (min(run.ended_at or past.end, past.end) - now)
-            later = past.tape.bins.filter(pl.col("run") == row, pl.col("until") > now)
+            bins = past.tape.bins.filter(pl.col("run") == row)
+            later, each = bins.filter(pl.col("until") > now), cards / (bins["gpu"].n_unique() or 1)
+            seen += each * (float(later["seconds"].sum()) + BUCKET_SECONDS)
             least = max(REAL_WORK_PCT, self._rule.util_thres) * BUCKET_SECONDS
             if (later["work"] > least).any():
-                used += cards * float(later["work"].sum()) / 100 / later["gpu"].n_unique()
-        return held / SECONDS_PER_HOUR, used / SECONDS_PER_HOUR
+                used += each * float(later["work"].sum()) / 100
+        known = used or 100 * seen >= self._rule.min_coverage_pct * held
+        return held / SECONDS_PER_HOUR, used / SECONDS_PER_HOUR if known else None
 
 
 Spells = dict[float, list[int]]

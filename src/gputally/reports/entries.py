@@ -7,6 +7,7 @@ from threading import Thread
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gputally import rules
 from gputally.config.decode import canonical, decode, fields_by_key, nearest
@@ -88,9 +89,9 @@ def chosen_entries(site: Site, names: Sequence[str], *, acting: bool = False) ->
 
 def enabled(site: Site, entries: Sequence[Entry]) -> list[Entry]:
     for entry in entries:
-        if not _reach(entry).enabled:
+        if not reach_of(entry).enabled:
             site.remarks.note(f"{entry.name} is not enabled.")
-    return [entry for entry in entries if _reach(entry).enabled]
+    return [entry for entry in entries if reach_of(entry).enabled]
 
 
 def start_history(
@@ -100,12 +101,15 @@ def start_history(
     *,
     clip_start: bool = False,
     everything: bool = False,
+    owners: Sequence[str] = (),
 ) -> Callable[[], "History"]:
     """Asks the schedulers now, so that the rules can load meanwhile. The result waits for them.
 
     `clip_start` counts no hours from before the window. `everything` is for the overviews.
+    With `owners`, other people's runs may be left out.
     """
     query = _narrowest_query(site, entries, pools, everything)
+    query = query and replace(query, owners=tuple(owners))
     future: Future[list[Run]] = Future()
 
     def fetch() -> None:
@@ -117,12 +121,17 @@ def start_history(
 
     def result() -> "History":
         from gputally.reports.evidence import history_in_store, history_of
+        from gputally.rules.engine import reads_hosts
 
+        judged = (policy_of(each).rule for each in entries if each.rule not in WITHOUT_HISTORY)
+        hosts = everything or any(map(reads_hosts, judged))
         if site.stored:
-            if query and (quick := history_in_store(site, query, clip_start=clip_start)):
+            if query and (
+                quick := history_in_store(site, query, clip_start=clip_start, hosts=hosts)
+            ):
                 return quick
             fetch()
-        return history_of(site, future.result(), clip_start=clip_start)
+        return history_of(site, future.result(), clip_start=clip_start, hosts=hosts)
 
     if not site.stored:
         Thread(target=fetch, daemon=True).start()
@@ -133,7 +142,7 @@ def _named(entry: Entry, names: Sequence[str]) -> bool:
     return any(canonical(name) in (canonical(entry.name), entry.rule) for name in names)
 
 
-def _reach(entry: Entry) -> Reach:
+def reach_of(entry: Entry) -> Reach:
     own = {
         key: each for key, each in entry.values.items() if canonical(key) in fields_by_key(Reach)
     }
@@ -145,7 +154,7 @@ def _narrowest_query(
 ) -> RunQuery | None:
     """Most of an alert's time is the scheduler's, so it is asked for no more than is judged."""
     entries = [entry for entry in entries if entry.rule not in WITHOUT_HISTORY]
-    reaches = [*map(_reach, entries), *([Reach(cluster=("all",))] if everything else [])]
+    reaches = [*map(reach_of, entries), *([Reach(cluster=("all",))] if everything else [])]
     clusters = _clusters(site, reaches)
     if not clusters:
         return None

@@ -32,10 +32,12 @@ _FAULT_SCHEMA: Schema = dict.fromkeys(
 Rows = list[tuple[Run, tuple[Any, ...]]]
 
 
-def history_of(site: Site, runs: Sequence[Run], *, clip_start: bool = False) -> History:
+def history_of(
+    site: Site, runs: Sequence[Run], *, clip_start: bool = False, hosts: bool = True
+) -> History:
     return History.of(
         runs,
-        partial(usages, site),
+        partial(usages, site, hosts=hosts),
         renamed_pools=site.settings.partition_renamings,
         window=site.window,
         clip=clip_start,
@@ -43,7 +45,9 @@ def history_of(site: Site, runs: Sequence[Run], *, clip_start: bool = False) -> 
     )
 
 
-def history_in_store(site: Site, query: RunQuery, *, clip_start: bool) -> History | None:
+def history_in_store(
+    site: Site, query: RunQuery, *, clip_start: bool, hosts: bool
+) -> History | None:
     """The store keeps the rules' own columns, so that no run has to be rebuilt."""
     from gputally.reports.stored_history import stored_history
 
@@ -52,24 +56,26 @@ def history_in_store(site: Site, query: RunQuery, *, clip_start: bool) -> Histor
     return History(
         stored.table,
         stored.runs,
-        partial(usages, site),
+        partial(usages, site, hosts=hosts),
         renamed_pools=site.settings.partition_renamings,
         window=site.window,
         clip=clip_start,
     )
 
 
-def usages(site: Site, runs: Sequence[Run], last_seconds: float | None) -> list[Usage]:
-    window = site.window
+def usages(
+    site: Site, runs: Sequence[Run], last_seconds: float | None, *, hosts: bool = True
+) -> list[Usage]:
+    window, read = site.window, partial(measure, site, hosts=hosts, finer=False)
     if last_seconds is not None:
         end = min(site.now, window.end) if window else site.now
-        return measure(site, runs, window=Window(end - last_seconds, end), hosts=False)
+        return read(runs, window=Window(end - last_seconds, end), hosts=False)
     pods = [run for run in runs if run.container]
     if not pods:
-        return measure(site, runs)
+        return read(runs)
     # A pod may be older than the telemetry, so it is judged on the window alone.
-    of_pods = iter(measure(site, pods, window=window))
-    of_jobs = iter(measure(site, [run for run in runs if not run.container]))
+    of_pods = iter(read(pods, window=window))
+    of_jobs = iter(read([run for run in runs if not run.container]))
     return [next(of_pods if run.container else of_jobs) for run in runs]
 
 
@@ -175,7 +181,7 @@ def _history(site: Site, read: Callable[[Site], Rows], schema: Schema) -> Histor
     runs = [run for run, _ in rows]
     table = run_table(runs).hstack(pl.DataFrame([more for _, more in rows], schema, orient="row"))
     return History(
-        table,
+        table.with_columns(pl.when(pl.col("owner").ne_missing(OPERATORS)).then("purpose")),
         lambda places: [runs[place] for place in places],
         partial(usages, site),
         renamed_pools=site.settings.partition_renamings,

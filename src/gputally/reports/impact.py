@@ -80,16 +80,10 @@ def impact_report(
             f"Before and after are the {duration_text(period)} on each side of an owner's first "
             "notice. Most people improve after a bad week anyway; the effect is what is left."
         )
+    owners = Table(name="owners", title="By owner", columns=_OWNER_COLUMNS, rows=owner_rows)
     tables = [
         Table(name="rules", title="By rule", columns=_RULE_COLUMNS, rows=rule_rows),
-        Table(
-            name="owners",
-            title="By owner",
-            columns=_OWNER_COLUMNS,
-            rows=owner_rows,
-            brief=owner_rows[:_ROWS_SHOWN] if len(owner_rows) > _ROWS_SHOWN else None,
-            brief_caption=f"--table owners lists all {len(owner_rows):,}.",
-        ),
+        owners.shortened(_ROWS_SHOWN),
     ]
     headline = _headline(rule_rows)
     return site.report("impact", "Impact of notices", tables, window=window, headline=headline)

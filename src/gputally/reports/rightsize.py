@@ -35,10 +35,7 @@ def rightsize_fleet(site: Site, owners: Sequence[str] = (), groups: Sequence[str
     ]
     advices = advisor.advise(needs)
     changed = sorted((each for each in advices if each.change), key=_rank)
-    table = _advice_table(changed, survey, one=False)
-    if len(changed) > ROWS_SHOWN:
-        table.brief = table.rows[:ROWS_SHOWN]
-        table.brief_caption = f"--table advice lists all {len(changed):,}."
+    table = _advice_table(changed, survey, one=False).shortened(ROWS_SHOWN)
     headline = _headline(len(advices), changed, survey)
     if changed:
         site.remarks.note("`gputally rightsize ID` explains one, and gives the exact change.")

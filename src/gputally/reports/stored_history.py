@@ -1,12 +1,11 @@
 """The runs that rules judge, straight from the store's digests."""
 
 from collections.abc import Sequence
-from itertools import chain
 
 import polars as pl
 from msgspec import Struct
 
-from gputally.collect.digest import OWN_COLUMNS, VERSION, digest, unpacked
+from gputally.collect.digest import OWN_COLUMNS, VERSION, digest, scanned
 from gputally.model.errors import SourceError
 from gputally.model.runs import Run
 from gputally.model.scheduler import RunQuery
@@ -18,9 +17,8 @@ from gputally.store.store import Cluster, Store
 
 
 class StoredRuns(Struct):
-    table: (
-        pl.DataFrame
-    )  # RUN_SCHEMA and FIGURE_SCHEMA. Where `devices` is null, it must be measured.
+    # RUN_SCHEMA and FIGURE_SCHEMA. A run whose `devices` is null must be measured.
+    table: pl.DataFrame
     rows: pl.Series
     readers: dict[int, Runs]
     clusters: pl.Series
@@ -46,8 +44,9 @@ def stored_history(site: Site, query: RunQuery, *, with_advice: bool = False) ->
     if not clusters or not (every or set(query.clusters) <= {each.name for each in clusters}):
         return None  # The usual way names the clusters that are missing.
     with store.database.reading():
-        tables = [_table(store, each, query.window, query.pools, with_advice) for each in clusters]
-    table = pl.concat(tables).sort(pl.col("submitted_at").fill_null(0), "stored_row")
+        tables = [_table(store, each, query, with_advice) for each in clusters]
+    ordered = pl.concat(tables).sort(pl.col("submitted_at").fill_null(0), "stored_row")
+    table = ordered.collect(engine="in-memory")
     has_buckets = any(each.state.has_buckets for each in site.stored.clusters)
     known = pl.col("settled") | (not has_buckets)
     return StoredRuns(
@@ -60,9 +59,9 @@ def stored_history(site: Site, query: RunQuery, *, with_advice: bool = False) ->
     )
 
 
-def _table(
-    store: Store, cluster: Cluster, window: Window, pools: Sequence[str], with_advice: bool
-) -> pl.DataFrame:
+def _table(store: Store, cluster: Cluster, query: RunQuery, with_advice: bool) -> pl.LazyFrame:
+    window, pools, owners = query.window, query.pools, query.owners
+    assert window
     ready = Digests(store, cluster, VERSION).ending_after(window.start)
     starts = [window.start, *(period.end for period in ready)]
     ends = [*(period.start for period in ready), 2 * OPEN]
@@ -70,7 +69,7 @@ def _table(
         run
         for gap in map(Window, starts, ends)
         if gap.seconds > 0
-        for run in Runs(store, cluster).overlapping(window, pools, ending_in=gap)
+        for run in Runs(store, cluster).overlapping(window, pools, ending_in=gap, owners=owners)
     ]
     inside = [
         pl.col("stored_until") >= window.start,
@@ -80,9 +79,10 @@ def _table(
     if pools:
         listed = pl.format(",{},", "pool")
         inside.append(listed.str.contains_any([f",{pool}," for pool in pools]))
-    parts = chain(
-        (unpacked(each, with_advice=with_advice) for each in ready.values()),
-        [digest(store, rest, with_advice=with_advice)],
+    if owners:
+        inside.append(pl.col("owner").is_in(owners))
+    parts = [scanned([*ready.values()], with_advice=with_advice)] if ready else []
+    parts.append(digest(store, rest, with_advice=with_advice).lazy())
+    return (
+        pl.concat(parts).filter(*inside).with_columns(stored_cluster=pl.lit(cluster.id, pl.Int64))
     )
-    table = pl.concat(each.filter(*inside) for each in parts)  # Each is let go once it is filtered.
-    return table.with_columns(stored_cluster=pl.lit(cluster.id, pl.Int64))

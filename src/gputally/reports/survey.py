@@ -22,7 +22,7 @@ from gputally.reports.connect.telemetry import connect
 from gputally.reports.measure import measure
 from gputally.reports.prices import price_list
 from gputally.reports.site import Site
-from gputally.reports.stored_history import stored_history
+from gputally.reports.stored_history import StoredRuns, stored_history
 
 _FAMILY = pl.col("family")
 
@@ -61,6 +61,7 @@ class Survey:
         self.settings = site.config.section("advice", AdviceSettings)
         self.prices = price_list(site)
         self.used_list_prices = False
+        self.notes_guessed_offers = True
         self._measured = table if families is None else table.filter(_FAMILY.is_in(list(families)))
         self.market = cache(self._market)
         self.price = cache(self._price)
@@ -79,17 +80,33 @@ class Survey:
         return cls(site, window, table, lambda rows: [own[row] for row in rows], families)
 
     @classmethod
-    def of_window(cls, site: Site) -> Self:
+    def around(cls, site: Site, query: RunQuery, runs: Sequence[Run]) -> Self:
+        """Those runs and their workloads. A store has the rows of all the others ready."""
+        families, others = set(map(family_of, runs)), None
+        if not runs:
+            history = []
+        elif stored := stored_history(site, query, with_advice=True):
+            table, own = _ready_table(stored), _FAMILY.is_in(list(families))
+            history, others = stored.runs(table.filter(own)["row"].to_list()), table.filter(~own)
+        else:
+            history = site.history(query, required=False)
+        known = {run.key for run in history}
+        history += [run for run in runs if run.key not in known]
+        survey = cls.of_runs(site, history, query.window, families)
+        if others is not None:
+            unnumbered = others.with_columns(row=None).select(survey.table.columns)
+            survey.table = pl.concat([survey.table, unnumbered], how="vertical_relaxed")
+        return survey
+
+    @classmethod
+    def of_window(
+        cls, site: Site, clusters: tuple[str, ...] = (), *, required: bool = True
+    ) -> Self:
         """A store has most of the table ready."""
-        window, query = site.window, RunQuery(window=site.window)
+        window, query = site.window, RunQuery(window=site.window, clusters=clusters)
         if window is None or (stored := stored_history(site, query, with_advice=True)) is None:
-            return cls.of_runs(site, site.history(query), window)
-        table = (
-            stored.table.select(*STORED_COLUMNS, unsettled=pl.col("devices").is_null())
-            .rename(STORED_COLUMNS)
-            .with_row_index("row")
-            .filter("wants_gpus")
-        )
+            return cls.of_runs(site, site.history(query, required=required), window)
+        table = _ready_table(stored)
         began = pl.col("started_at")
         cut = (began < window.start) | (began + pl.col("seconds") > window.end)
         has_readings = site.source(connect) is not None
@@ -128,10 +145,11 @@ class Survey:
     def _market(self, system: str, cluster: str | None) -> Market:
         table = self.table.filter(pl.col("cluster").eq_missing(cluster), pl.col("system") == system)
         if (snapshot := self.snapshot(system, cluster)) is None:
-            self.site.remarks.note(
-                f"The nodes of {cluster or 'the cluster'} were not read, so it is taken to offer "
-                "whatever ran in the window."
-            )
+            if self.notes_guessed_offers:
+                self.site.remarks.note(
+                    f"The nodes of {cluster or 'the cluster'} were not read, so it is taken to "
+                    "offer whatever ran in the window."
+                )
             return Market(None, table, self.settings)
         schemes = partial(wording(system).fraction_schemes, snapshot)
         return Market(snapshot, table, self.settings, schemes)
@@ -143,6 +161,11 @@ class Survey:
         price = priced(model) or (priced(hardware.name) if hardware else None)
         self.used_list_prices |= bool(price and price.indicative)
         return price.per_hour if price else None
+
+
+def _ready_table(stored: StoredRuns) -> pl.DataFrame:
+    table = stored.table.select(*STORED_COLUMNS, unsettled=pl.col("devices").is_null())
+    return table.rename(STORED_COLUMNS).with_row_index("row").filter("wants_gpus")
 
 
 def _measured_table(

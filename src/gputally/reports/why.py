@@ -3,17 +3,22 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import polars as pl
+
+from gputally.config.load import Entry
 from gputally.model.report import Column, Kind, Report, Row, Table
 from gputally.model.runs import Run
 from gputally.model.units import whole_if_exact
 from gputally.model.window import iso_utc
+from gputally.reports.connect.telemetry import connect
 from gputally.reports.entries import Policy, chosen_entries, policy_of, start_history
 from gputally.reports.evidence import history_of
 from gputally.reports.exemptions import with_exemptions
 from gputally.reports.site import Site
 from gputally.rules import CARD_RULES
-from gputally.rules.engine import Explained, Verdict, explain, explain_owner, judge_all
+from gputally.rules.engine import Explained, Verdict, explain, explain_owner, judge, judge_all
 from gputally.rules.history import History
+from gputally.rules.rule import Rule, TopOwnersRule
 
 
 def why_report(site: Site, rules: Sequence[str], run_id: str) -> Report:
@@ -23,15 +28,17 @@ def why_report(site: Site, rules: Sequence[str], run_id: str) -> Report:
     own = history_of(site, runs)
     # An owner's threshold is a sum over the window, so it takes the whole alert to know.
     judged = {each.name: each.rule for each in policies if each.rule.JUDGED_BY_ENGINE}
-    history = start_history(site, [each for each in entries if each.name in judged])()
-    alerts = dict(zip(judged, judge_all([*judged.values()], history), strict=True))
+    alerts = _owners_verdicts(site, [each for each in entries if each.name in judged], judged, runs)
     conditions: list[Row] = []
+    to_the_point: list[Row] = []  # An owner's sums say nothing of a run that is not in them.
     verdicts = []
     for policy in policies:
         for run, rows, of_owner in _explained(site, policy, own, alerts.get(policy.name)):
             label = {"rule": policy.name, "id": run.id, "started_at": run.started_at}
             label |= {"owner": run.owner, "group": run.group}
             conditions += [label | row for row in (*rows, *of_owner)]
+            ruled_out = any(row["holds"] is False for row in rows)
+            to_the_point += [label | row for row in (rows if ruled_out else rows + of_owner)]
             verdicts.append(label | _verdict(rows, of_owner, _passes(alerts.get(policy.name), run)))
     which = [
         Column("id", shown=len(runs) > 1),
@@ -40,7 +47,7 @@ def why_report(site: Site, rules: Sequence[str], run_id: str) -> Report:
         Column("group", shown=False),
     ]
     telling = {row["rule"] for row in verdicts if row["verdict"] != "passed over"}
-    brief = [row for row in conditions if row["rule"] in telling or row["holds"] is False]
+    brief = [row for row in to_the_point if row["rule"] in telling or row["holds"] is False]
     several = len(policies) > 1
     tables = [
         Table(
@@ -59,17 +66,35 @@ def why_report(site: Site, rules: Sequence[str], run_id: str) -> Report:
                 Column("value"),
                 Column("test"),
                 Column("threshold", Kind.PROSE),
+                Column("unit", optional=True),
                 Column("holds", Kind.FLAG),
                 Column("reason", Kind.PROSE, "Unknown because", optional=True),
             ],
             rows=conditions,
-            brief=brief if several else None,
+            brief=brief if several else to_the_point,
             brief_caption="Of a rule that passed it over, only what it failed: --rule shows all."
             if several
             else None,
         ),
     ]
     return site.report("why", f"Why {run_id}", tables, window=site.window, main_table="conditions")
+
+
+def _owners_verdicts(
+    site: Site, entries: Sequence[Entry], rules: dict[str, Rule], runs: Sequence[Run]
+) -> dict[str, Verdict]:
+    """Other people's runs matter only to a rank. Their readings are read only if that decides."""
+    owners = sorted({run.owner for run in runs if run.owner})
+    ranking = [name for name, rule in rules.items() if isinstance(rule, TopOwnersRule)]
+    history = start_history(site, entries, owners=() if ranking else owners)()
+    verdicts = dict(zip(rules, judge_all([*rules.values()], history, owners), strict=True))
+    for name in ranking:
+        verdict = verdicts[name]
+        if verdict.owners["listed"].any() or not site.source(connect):
+            verdicts[name] = judge(rules[name], history)
+        else:
+            verdict.owners = verdict.owners.with_columns(rank=pl.lit(None, pl.UInt32))
+    return verdicts
 
 
 def _explained(
@@ -112,6 +137,7 @@ def _row(result: Explained) -> Row:
     return {
         "condition": result.condition.name,
         "value": _tidy(result.value),
+        "unit": result.condition.unit,
         "test": result.condition.test,
         "threshold": _tidy(result.condition.threshold),
         "holds": result.holds,
@@ -133,7 +159,10 @@ def _passes(verdict: Verdict | None, run: Run) -> bool:
 def _verdict(rows: list[Row], of_owner: list[Row], owner_passes: bool) -> Row:
     failed = ", ".join(row["condition"] for row in rows if row["holds"] is False)
     unknown = [row.get("reason") or row["value"] for row in rows if row["holds"] is None]
-    short = ", ".join(row["condition"] for row in of_owner if not row["holds"])
+    unmet = [row for row in of_owner if not row["holds"]]
+    short = ", ".join(
+        row["condition"] for row in [r for r in unmet if r["holds"] is False] or unmet
+    )
     if failed:
         return {"verdict": "passed over", "because": f"it does not meet {failed}"}
     # The owner's sum leaves out a job that is not judged, so it is not what keeps that job out.

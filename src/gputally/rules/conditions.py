@@ -18,6 +18,7 @@ class Condition:
     holds: pl.Expr
     if_unknown: str  # Why a run is not judged where `holds` is null.
     applies: pl.Expr | None = None  # `why` shows it only for these runs.
+    unit: str | None = None
 
     def only_for(self, runs: pl.Expr) -> "Condition":
         return replace(self, holds=~runs | self.holds, applies=runs)
@@ -33,6 +34,7 @@ class Quantity:
 
     value: pl.Expr
     if_unknown: str
+    unit: str | None = None  # Where the names of its conditions do not say.
 
     def made(self, change: Callable[[pl.Expr], pl.Expr]) -> "Quantity":
         return Quantity(change(self.value), self.if_unknown)
@@ -63,7 +65,7 @@ class Quantity:
         return self.testing(name, "is", "known", pl.when(self.value.is_not_null()).then(True))
 
     def testing(self, name: str, test: str, threshold: object, holds: pl.Expr) -> Condition:
-        return Condition(name, self.value, test, threshold, holds, self.if_unknown)
+        return Condition(name, self.value, test, threshold, holds, self.if_unknown, unit=self.unit)
 
     def _compared(self, name: str, test: str, limit: float) -> Condition:
         return self.testing(name, test, limit, _TESTS[test](self.value, limit))

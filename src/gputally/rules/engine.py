@@ -1,5 +1,6 @@
 """Applies a rule to runs. The report, the mail and `why` all come from here."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ from msgspec import Struct
 
 from gputally.model.runs import Phase
 from gputally.rules.conditions import Condition
-from gputally.rules.frame import OWNER, SHARED_CARD, USAGE_COLUMNS, hours_of
+from gputally.rules.frame import HOST_COLUMNS, OWNER, SHARED_CARD, USAGE_COLUMNS, hours_of
 from gputally.rules.history import History
 from gputally.rules.rule import RUNNING_JOBS, Conditions, Rule
 
@@ -16,6 +17,11 @@ _SHARED_CARD = "it shares its card, and its own use of it is not known"
 _KEPT = ("row", "cluster", "owner", "group", "id", "gpu_hours")
 _ALWAYS = (*_KEPT, "gpus", "seconds", "missing", "whole_card", "mem_whole_card")
 _OF_THE_CARD = {"whole_card", "mem_whole_card"}
+# Every finding shows these, and a shared card's must not pass for the run's.
+_OWN_FIGURES = {
+    "util_pct": pl.when(~pl.col("whole_card")).then("util_pct"),
+    "mem_peak_gib": pl.when(~pl.col("mem_whole_card")).then("mem_peak_gib"),
+}
 
 
 class Verdict(Struct):
@@ -35,27 +41,38 @@ class Explained(Struct):
 class _Plan:
     """The conditions, apart from those that need figures, and the runs that pass the others."""
 
-    def __init__(self, rule: Rule, history: History) -> None:
+    def __init__(self, rule: Rule, history: History, owners: Collection[str] | None) -> None:
+        self.rule = rule
         self.conditions = run_conditions(rule)
         self.cheap = [each for each in self.conditions if not each.columns & USAGE_COLUMNS]
-        self.needs_figures = len(self.cheap) < len(self.conditions)
+        read = _columns_read(rule)
+        self.needs_figures = bool(read & USAGE_COLUMNS)
+        # Most of the work is copying rows, so only the columns that are read are copied.
+        self.columns = read.union(_ALWAYS)
         # A job that is only too recent would cost queries; any other doubt may yet be ruled out.
         recent = next(
             (each.holds.is_null() for each in self.cheap if each.name == RUNNING_JOBS),
             pl.lit(False),
         )
-        # Most of the work is copying rows, so only the columns that are read are copied.
-        shown = [*rule.values().values(), *rule.owner_values().values()]
-        if (look_back := rule.look_back_seconds()) is not None:
-            shown.append(look_back)
-        self.columns = {name for each in shown for name in each.meta.root_names()}.union(
-            _ALWAYS, *(each.columns for each in self.conditions)
-        )
-        marks = history.frame.select(
-            "row", possible=_all(self.cheap).fill_null(True), recent=recent
-        ).filter("possible")
+        possible = _all(self.cheap).fill_null(True)
+        if owners is not None:
+            possible &= pl.col("owner").is_in(list(owners))
+        marks = history.frame.select("row", possible=possible, recent=recent).filter("possible")
         self.recent_rows = marks.filter("recent")["row"]
         self.rows = marks.filter(~pl.col("recent"))["row"]
+
+
+def _columns_read(rule: Rule) -> set[str]:
+    shown = [*rule.values().values(), *rule.owner_values().values()]
+    if (look_back := rule.look_back_seconds()) is not None:
+        shown.append(look_back)
+    read = {name for each in shown for name in each.meta.root_names()}
+    return read.union(*(each.columns for each in run_conditions(rule)))
+
+
+def reads_hosts(rule: Rule) -> bool:
+    """Whether it needs CPUs and host memory, which are about half of all the readings."""
+    return bool(_columns_read(rule) & HOST_COLUMNS)
 
 
 def run_conditions(rule: Rule) -> list[Condition]:
@@ -66,20 +83,43 @@ def judge(rule: Rule, history: History) -> Verdict:
     return judge_all([rule], history)[0]
 
 
-def judge_all(rules: Sequence[Rule], history: History) -> list[Verdict]:
-    """Only runs that may still be selected are measured, and in one pass for all the rules."""
-    plans = [_Plan(rule, history) for rule in rules]
-    whole_runs = [
-        plan.rows
-        for rule, plan in zip(rules, plans, strict=True)
-        if plan.needs_figures and rule.look_back_seconds() is None
-    ]
-    if len(whole_runs) > 1:
-        history.figures(pl.concat(whole_runs).unique().sort())
-    return [_judge(rule, plan, history) for rule, plan in zip(rules, plans, strict=True)]
+def judge_all(
+    rules: Sequence[Rule], history: History, owners: Collection[str] | None = None
+) -> list[Verdict]:
+    """Only runs that may still be selected are measured, and in one pass for all the rules.
+
+    With `owners`, other people's runs are not judged, so ranks are only among those.
+    """
+    plans = [_Plan(rule, history, owners) for rule in rules]
+    if len(plans) > 1:
+        for last_seconds, rows in _to_measure(plans, history).items():
+            history.figures(rows, last_seconds)
+    return [_judge(plan, history) for plan in plans]
 
 
-def _judge(rule: Rule, plan: _Plan, history: History) -> Verdict:
+def measure_ended(rules: Sequence[Rule], history: History) -> None:
+    """In one pass, for whoever is going to judge the history piece by piece."""
+    rows = _to_measure([_Plan(rule, history, None) for rule in rules], history).get(None)
+    if rows is not None:
+        history.figures(rows.filter(history.at(rows, ["phase"])["phase"] == Phase.ENDED.value))
+
+
+def _to_measure(plans: Sequence[_Plan], history: History) -> dict[float | None, pl.Series]:
+    """Rows, by how far back their figures reach."""
+    wanted: defaultdict[float | None, list[pl.Series]] = defaultdict(list)
+    for plan in (plan for plan in plans if plan.needs_figures):
+        if (look_back := plan.rule.look_back_seconds()) is None:
+            wanted[None].append(plan.rows)
+            continue
+        reaches = history.at(plan.rows, plan.columns).select("row", last=look_back)
+        for (last_seconds,), part in reaches.group_by("last"):
+            wanted[last_seconds].append(part["row"])
+    return {last: pl.concat(rows).unique().sort() for last, rows in wanted.items()}
+
+
+def _judge(plan: _Plan, history: History) -> Verdict:
+    rule = plan.rule
+
     def with_figures(part: pl.DataFrame, names: Collection[str]) -> pl.DataFrame:
         if not plan.needs_figures:
             return part
@@ -96,10 +136,11 @@ def _judge(rule: Rule, plan: _Plan, history: History) -> Verdict:
         measured.filter(pl.col("holds").is_null()).select(*_KEPT, reason=_reason(plan.conditions)),
     ]
     findings = with_figures(history.at(found["row"]), USAGE_COLUMNS)
+    own = _OWN_FIGURES if plan.needs_figures else {}
     return Verdict(
         selected=selected.select(_KEPT),
         owners=owners,
-        findings=findings.with_columns(**rule.values()),
+        findings=findings.with_columns(**own | rule.values()),
         not_judged=pl.concat(unknown).sort("row"),
     )
 

@@ -13,11 +13,12 @@ from gputally.model.units import SECONDS_PER_HOUR, SECONDS_PER_MINUTE
 from gputally.model.usage import Usage
 from gputally.rules.conditions import Quantity
 
-FRAME_VERSION = 1  # Raise it with any change to the columns: the store keeps them.
+FRAME_VERSION = 2  # Raise it with any change to the columns: the store keeps them.
 
 _TEXT, _NUMBER, _FLAG = pl.String(), pl.Float64(), pl.Boolean()
 Schema = dict[str, pl.DataType]
-_WORDS = {each: each.value for each in (*Phase, *Purpose)}  # Polars is slow to read an enum.
+# Polars is slow to read an enum.
+_WORDS = {each: each and each.value for each in (*Phase, *Purpose, None)}
 
 _COPIED: Schema = {
     **dict.fromkeys("cluster id container owner group name qos state".split(), _TEXT),
@@ -37,6 +38,8 @@ FIGURE_SCHEMA: Schema = {
 }
 # Costly to get, so they are added only for runs that no other condition has ruled out.
 USAGE_COLUMNS = frozenset(FIGURE_SCHEMA)
+HOST_COLUMNS = frozenset(name for name in FIGURE_SCHEMA if "host" in name or "cpu" in name)
+_RUNS_AT_ONCE = 4000  # So few stay in the processor's cache from one column to the next.
 
 
 def _table(columns: Mapping[str, list[Any]], schema: Schema) -> pl.DataFrame:
@@ -46,6 +49,11 @@ def _table(columns: Mapping[str, list[Any]], schema: Schema) -> pl.DataFrame:
 
 
 def run_table(runs: Sequence[Run]) -> pl.DataFrame:
+    firsts = range(0, len(runs) or 1, _RUNS_AT_ONCE)
+    return pl.concat((_run_table(runs[n : n + _RUNS_AT_ONCE]) for n in firsts), rechunk=True)
+
+
+def _run_table(runs: Sequence[Run]) -> pl.DataFrame:
     columns = {name: list(map(attrgetter(name), runs)) for name in _COPIED}
     # A pod counts in physical cards, as in `workloads`. A job's MIG instance is 1, as in sacct.
     columns["gpus"] = [run.cards or run.gpus if run.container else run.gpus for run in runs]
@@ -97,7 +105,7 @@ def _memory(figure: str | pl.Expr) -> Quantity:
 
 
 IS_POD = pl.col("container").is_not_null()
-SERVES = pl.col("purpose") == Purpose.SERVING.value
+SERVES = pl.col("purpose").eq_missing(Purpose.SERVING.value)
 SHARED_CARD = pl.col("whole_card") | pl.col("mem_whole_card")
 HOURS = pl.col("seconds") / SECONDS_PER_HOUR
 GPU_HOURS = pl.col("gpus") * pl.col("seconds") / SECONDS_PER_HOUR
@@ -114,11 +122,12 @@ NODE_COUNT = Quantity(pl.col("node_count"), "the number of its nodes is not know
 STATE = Quantity(pl.col("state"), "it is still running, and include_running_jobs is off")
 PURPOSE = Quantity(pl.col("purpose"), "its name is not known")
 ELAPSED_MINUTES = Quantity(
-    pl.col("elapsed_seconds") / SECONDS_PER_MINUTE, "its run time is not known"
+    pl.col("elapsed_seconds") / SECONDS_PER_MINUTE, "its run time is not known", "minutes"
 )
 MINUTES = Quantity(
     pl.when(IS_POD).then("elapsed_seconds").otherwise("seconds") / SECONDS_PER_MINUTE,
     ELAPSED_MINUTES.if_unknown,
+    "minutes",
 )
 GPUS = Quantity(pl.col("gpus"), "the number of its GPUs is not recorded")
 CPUS = Quantity(pl.col("cpus"), "the number of its CPUs is not known")

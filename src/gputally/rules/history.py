@@ -34,12 +34,14 @@ class History:
         the most runs to measure at once, which saves memory where a call costs nothing itself.
         """
         start, elapsed = pl.col("started_at"), pl.col("elapsed_seconds")
-        outside = pl.lit(0.0)
+        before = after = pl.lit(0.0)
         if window:
-            before = pl.when(IS_POD | clip).then((window.start - start).clip(0))
-            after = pl.when(IS_POD).then((start + elapsed - window.end).clip(0))
-            outside = before.fill_null(0) + after.fill_null(0)
-        table = table.with_row_index("row").with_columns(seconds=(elapsed - outside).clip(0))
+            before = (window.start - start).clip(0).fill_null(0)
+            after = (start + elapsed - window.end).clip(0).fill_null(0)
+        outside = before * (IS_POD | clip) + after * IS_POD
+        table = table.with_row_index("row").with_columns(
+            seconds=(elapsed - outside).clip(0), age_seconds=(elapsed - after).clip(0)
+        )
         if renamed_pools:
             table = table.with_columns(pl.col("pool").replace(dict(renamed_pools)))
         self.frame = table.drop(FIGURE_SCHEMA, strict=False).with_columns(

@@ -89,7 +89,6 @@ class Rule(Reach, frozen=True, kw_only=True):
     min_run_time: Minutes = 0  # Leave out shorter runs.
     serving_min_run_time: Minutes | None = None  # The same, for the pods of a server.
     min_coverage_pct: Percent = 80  # A run with less of its GPU time measured is not judged.
-    include_running_jobs: bool | None = None  # Unset: running pods, but only ended Slurm jobs.
     email_file: str | None = None  # The template, in `email-files-path`. Unset: the default text.
     email_subject: str | None = None  # In place of the rule's own.
     report_title: str | None = None  # In place of the rule's own.
@@ -191,6 +190,8 @@ class Rule(Reach, frozen=True, kw_only=True):
         return [excluded, *map(unless_exempt, self.exemptions)]
 
     def scope(self) -> Conditions:
+        if self.JUDGES is not Subject.RUNS:
+            return [*self.places(), *self.people()]
         phase, running, least = pl.col("phase"), self.judges_running(), self.serving_min_run_time
         holding = (phase == Phase.HOLDING.value) & (frame.IS_POD if running is None else running)
         wording = {True: "running or ended", False: "ended", None: "ended, or a running pod"}

@@ -26,7 +26,7 @@ class Need(Struct, gc=False):
     owner: str | None
     group: str | None
     id: str
-    purpose: str
+    purpose: str | None
     name: str | None
     container: str | None
     pool: str | None

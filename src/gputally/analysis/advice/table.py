@@ -84,7 +84,7 @@ def _of_run(run: Run) -> tuple[Any, ...]:
     mixed = len(grants) > 1 and len({(each.model, each.sharing) for each in grants}) > 1
     return (
         *(run.system, run.cluster, run.owner, run.group, run.id, run.workload),
-        purpose_of(run).value,
+        (purpose := purpose_of(run)) and purpose.value,
         family_of(run),
         run.name,
         run.container,

@@ -1,5 +1,6 @@
 """What the rules about a GPU that is idle now have in common."""
 
+from dataclasses import replace
 from typing import Annotated, ClassVar
 
 import polars as pl
@@ -12,6 +13,13 @@ from gputally.rules.rule import Conditions, Rule
 
 Stretch = Annotated[float, Meta(gt=0, extra={"unit": "minutes"})]
 _RUNNING = pl.col("phase") == Phase.HOLDING.value
+_SUSPENDED = pl.col("state").is_in(["SUSPENDED", "STOPPED"]).fill_null(False)
+_ENDED_SECONDS = pl.when(frame.IS_POD).then("seconds").otherwise("elapsed_seconds")
+# The longest time for which its figures can speak.
+SEEN_MINUTES = replace(
+    frame.ELAPSED_MINUTES,
+    value=pl.when(_RUNNING).then("age_seconds").otherwise(_ENDED_SECONDS) / SECONDS_PER_MINUTE,
+)
 FIGURES = (
     *(columns.GPUS, columns.GPU_UTIL, columns.column("GPU-Mem", "mem_peak_gib", round, " GB")),
     *(columns.column("Hours-Idle", "idle_hours", columns.hours_text), columns.HOURS),
@@ -40,7 +48,10 @@ class Idle(Rule, frozen=True, kw_only=True):
     def idleness(self) -> Conditions:
         return [
             self.long_enough() if self.min_run_time else None,
-            frame.ELAPSED_MINUTES.at_least("idle_minutes", self.idle_minutes),
+            SEEN_MINUTES.at_least("idle_minutes", self.idle_minutes),
+            frame.STATE.testing("not_suspended", "is not", "suspended", ~_SUSPENDED).only_for(
+                _SUSPENDED
+            ),
             frame.HAS_GPUS,
             frame.UTIL_HIGH_PCT.at_most("util_thres", self.util_thres),
             self.well_measured(),

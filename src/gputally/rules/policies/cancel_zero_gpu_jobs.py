@@ -138,7 +138,9 @@ class CancelZeroGpuJobs(Rule, frozen=True, kw_only=True):
                 "is_running", "is", "running", running
             ),
             frame.GPUS.above("has_gpus", 0),
-            frame.PURPOSE.not_among("include_serving", () if self.include_serving else ["serving"]),
+            None
+            if self.include_serving
+            else frame.PURPOSE.testing("include_serving", "not in", ["serving"], ~frame.SERVES),
             self._beyond_interactive_limits(),
         ]
 

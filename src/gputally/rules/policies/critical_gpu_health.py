@@ -44,9 +44,6 @@ class CriticalGpuHealth(Rule, frozen=True, kw_only=True):
     severity: Literal["critical", "warning"] = "critical"  # The mildest finding that counts.
     tell_owners: bool = True  # False: only the operators are told.
 
-    def scope(self) -> Conditions:
-        return [*self.places(), *self.people()]
-
     def conditions(self) -> Conditions:
         grave = [each.value for each in Severity if each.rank >= Severity(self.severity).rank]
         return [

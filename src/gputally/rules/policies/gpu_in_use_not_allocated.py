@@ -41,9 +41,6 @@ class GpuInUseNotAllocated(Rule, frozen=True, kw_only=True):
     min_util: Percent = 0  # The least utilisation. At 0, holding memory is enough.
     grace_minutes: Minutes = 5  # Readings lag, so a node is left alone this long after a job ends.
 
-    def scope(self) -> Conditions:
-        return [*self.places(), *self.people()]
-
     def conditions(self) -> Conditions:
         return [
             _UTIL.at_least("min_util", self.min_util) if self.min_util else None,

@@ -4,7 +4,7 @@ import polars as pl
 
 from gputally.model.units import Gib
 from gputally.rules import frame
-from gputally.rules.policies._idle import Idle, Stretch
+from gputally.rules.policies._idle import SEEN_MINUTES, Idle, Stretch
 from gputally.rules.rule import Conditions
 
 
@@ -35,9 +35,7 @@ class GpuMemoryWithoutCompute(Idle, frozen=True, kw_only=True):
         return pl.when(frame.SERVES).then(longer).otherwise(float(self.idle_minutes))
 
     def conditions(self) -> Conditions:
-        old_enough = frame.ELAPSED_MINUTES.at_least(
-            "serving_idle_minutes", self.serving_idle_minutes
-        )
+        old_enough = SEEN_MINUTES.at_least("serving_idle_minutes", self.serving_idle_minutes)
         return [
             old_enough.only_for(frame.SERVES),
             *self.idleness(),

@@ -2,10 +2,11 @@ from typing import ClassVar
 
 import polars as pl
 
-from gputally.model.units import Amount, Gib, Hours, Percent
+from gputally.model.units import Amount, Gib, Percent
 from gputally.rules import columns, frame
 from gputally.rules.columns import column
-from gputally.rules.rule import Conditions, Rule
+from gputally.rules.policies._gpu_hours import EnoughGpuHours
+from gputally.rules.rule import Conditions
 
 _GPU_MEM = frame.GPU_MEM_GIB.made(lambda gib: frame.rounded(gib, 1))
 _HOST_MEM_PER_GPU = frame.MEM_USED.made(lambda gib: gib / frame.GPUS.value)
@@ -18,7 +19,7 @@ _FIGURES = (
 )
 
 
-class GpuModelTooPowerful(Rule, frozen=True, kw_only=True):
+class GpuModelTooPowerful(EnoughGpuHours, frozen=True, kw_only=True):
     """Jobs that did real work, but so little that a smaller GPU would have done."""
 
     ABOUT_IDLE_GPUS: ClassVar = True
@@ -36,7 +37,6 @@ class GpuModelTooPowerful(Rule, frozen=True, kw_only=True):
     num_cores_per_gpu: Amount | None = None  # The most CPUs for each GPU.
     cpu_mem_usage_per_gpu: Gib | None = None  # The most host memory used for each GPU.
     cpu_util_threshold: Percent | None = None  # The most CPU efficiency.
-    gpu_hours_threshold: Hours = 0  # An owner needs at least this many GPU-hours of such jobs.
     gpu_util_target: Percent = 50  # Only for the mail.
     num_cores_threshold: Amount | None = None  # Old key: the most CPUs, of jobs on one GPU.
     gpu_mem_threshold: Gib | None = None  # Old key: GPU memory below this, of jobs on one GPU.
@@ -69,10 +69,6 @@ class GpuModelTooPowerful(Rule, frozen=True, kw_only=True):
             ),
             _CPU_PCT.at_most("cpu_util_threshold", self.cpu_util_threshold),
         ]
-
-    def owner_conditions(self) -> Conditions:
-        hours = frame.of_owner("gpu_hours")
-        return [hours.at_least("gpu_hours_threshold", self.gpu_hours_threshold)]
 
     def values(self) -> dict[str, pl.Expr]:
         return {"mem_peak_gib": _GPU_MEM.value, "host_mem_per_gpu_gib": _HOST_MEM_PER_GPU.value}

@@ -2,9 +2,10 @@ from typing import ClassVar
 
 import polars as pl
 
-from gputally.model.units import Amount, Hours, Percent
+from gputally.model.units import Amount, Percent
 from gputally.rules import columns, frame
-from gputally.rules.rule import Conditions, Rule
+from gputally.rules.policies._gpu_hours import EnoughGpuHours
+from gputally.rules.rule import Conditions
 
 _FIGURES = (
     *(columns.GPUS, columns.CORES, columns.GPU_UTIL),
@@ -12,7 +13,7 @@ _FIGURES = (
 )
 
 
-class GpuStarvedByCpu(Rule, frozen=True, kw_only=True):
+class GpuStarvedByCpu(EnoughGpuHours, frozen=True, kw_only=True):
     """Jobs whose few CPUs were flat out while their GPUs waited."""
 
     TITLE: ClassVar = "GPUs Starved by Their CPUs"
@@ -33,7 +34,6 @@ class GpuStarvedByCpu(Rule, frozen=True, kw_only=True):
     cpu_util_threshold: Percent = 90  # The least CPU efficiency.
     gpu_util_threshold: Percent = 40  # The most mean GPU utilisation, which must be above 0.
     num_cores_per_gpu: Amount | None = None  # The most CPUs for each GPU.
-    gpu_hours_threshold: Hours = 0  # An owner needs at least this many GPU-hours of such jobs.
 
     def conditions(self) -> Conditions:
         return [
@@ -52,10 +52,6 @@ class GpuStarvedByCpu(Rule, frozen=True, kw_only=True):
     def owner_values(self) -> dict[str, pl.Expr]:
         waiting = pl.col("gpus") * (1 - pl.col("util_pct") / 100)
         return {"waiting_gpu_hours": frame.hours_of(waiting)}
-
-    def owner_conditions(self) -> Conditions:
-        hours = frame.of_owner("gpu_hours")
-        return [hours.at_least("gpu_hours_threshold", self.gpu_hours_threshold)]
 
     def placeholders(self) -> dict[str, object]:
         return {"CPU-UTIL": self.cpu_util_threshold, "GPU-UTIL": self.gpu_util_threshold}

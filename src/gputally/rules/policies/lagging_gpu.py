@@ -2,11 +2,12 @@ from typing import ClassVar
 
 import polars as pl
 
-from gputally.model.units import Hours, Percent
+from gputally.model.units import Percent
 from gputally.rules import columns, frame
 from gputally.rules.columns import column, trimmed
 from gputally.rules.conditions import Quantity
-from gputally.rules.rule import Conditions, Fraction, Rule
+from gputally.rules.policies._gpu_hours import EnoughGpuHours
+from gputally.rules.rule import Conditions, Fraction
 
 _DEVICES, _LOW = pl.col("devices"), frame.UTIL_LOW_PCT.value
 _OTHERS = frame.UTIL_PCT.made(
@@ -23,7 +24,7 @@ _FIGURES = (
 )
 
 
-class LaggingGpu(Rule, frozen=True, kw_only=True):
+class LaggingGpu(EnoughGpuHours, frozen=True, kw_only=True):
     """Jobs on several GPUs of which one did far less than the others.
 
     On Kubernetes the GPUs of one container are compared. `gputally health` compares the clocks of
@@ -44,7 +45,6 @@ class LaggingGpu(Rule, frozen=True, kw_only=True):
 
     lag_ratio: Fraction = 0.5  # The most for the least busy GPU over the mean of the others.
     others_util_thres: Percent = 40  # The least mean utilisation of the others.
-    gpu_hours_threshold: Hours = 0  # An owner needs at least this many GPU-hours of such jobs.
 
     def conditions(self) -> Conditions:
         return [
@@ -65,10 +65,6 @@ class LaggingGpu(Rule, frozen=True, kw_only=True):
 
     def owner_values(self) -> dict[str, pl.Expr]:
         return {"lost_gpu_hours": frame.hours_of((pl.col("util_others_pct") - _LOW) / 100)}
-
-    def owner_conditions(self) -> Conditions:
-        hours = frame.of_owner("gpu_hours")
-        return [hours.at_least("gpu_hours_threshold", self.gpu_hours_threshold)]
 
 
 RULE = LaggingGpu
