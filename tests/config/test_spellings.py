@@ -8,6 +8,7 @@ from gputally.config.load import load_config
 from gputally.model.errors import UsageError
 from gputally.model.window import parse_instant
 from gputally.reports.entries import policy_of
+from tests.labs import kube
 from tests.slurm_text import node
 
 RULE = "gpu-model-too-powerful"
@@ -34,7 +35,7 @@ def read(tmp_path):
         gzip.compress(ENTRY.encode()),
         ENTRY.rstrip(),
         ENTRY.replace("\n", "\t\n\n").replace(": ", ":\t"),
-        ENTRY.replace("  ", "\u00a0\u00a0"),
+        ENTRY.replace(" ", "\u00a0"),
         ENTRY.replace("café", "\u201ccafé\u201d"),
         ENTRY.replace("_", "-").replace(RULE, RULE.upper().replace("-", "_")),
     ],
@@ -107,3 +108,9 @@ def test_times():
 def test_options(ask, options):
     nodes = node(gres="gpu:nvidia_a100:4", used="gpu:0", Partitions="no,2024")
     assert ask("free", *options, saved=[nodes]).total("nodes")["free"] == 4
+
+
+def test_two_time_slices_are_not_two_gpus(ask):
+    labels = kube.features("Tesla-T4-SHARED", 1, 15360, replicas=4, sharing_strategy="time-slicing")
+    saved = [kube.as_list(kube.node("n", {kube.GPU: 4}, labels), kube.pod("p", {}, "n"))]
+    assert [len(ask("free", "--fit", n, saved=saved).rows("fits")) for n in "12"] == [1, 0]

@@ -222,10 +222,20 @@ def test_a_missing_column_is_named_with_the_command_that_has_it(ask):
         (b"PK\x03\x04\x14\x00", "a workbook"),
         (b"\x28\xb5\x2f\xfd\x04", "zstd"),
         (b"SQLite format 3\x00", "a database"),
-        (b"\x7fELF\x02\x01\x01\x00", "binary"),
+        (b"\x7fELF\x02\x01\x01" + bytes(9), "binary"),
     ],
     ids=["xlsx", "zstd", "store", "program"],
 )
 def test_what_is_not_text_is_named(ask, content, said):
     outcome = ask("free", saved=[content])
     assert (outcome.status, said in outcome.stderr) == (1, True)
+
+
+def test_sinfo_without_gres_is_not_a_cluster_without_gpus(ask):
+    assert fleet(ask("free", saved=["NODELIST STATE\na1 idle\n"]))["total"] is None
+    assert fleet(ask("free", saved=["NODELIST STATE GRES\na1 idle (null)\n"]))["total"] == 0
+
+
+def test_a_yaml_key_is_not_a_header(ask):
+    text = "apiVersion: v1\nkind: Pod\nmetadata:\n  name: p\nspec:\n  nodeName: a1\n"
+    assert fleet(ask("free", saved=[samples.KUBE_YAML, text])) == FLEET

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -41,6 +41,10 @@ class Availability:
         self.snapshot = snapshot
         self._strays = strays or {}
         self.pools = {pool.name: pool for pool in snapshot.pools}
+        self._reservations: dict[str, list[Reservation]] = defaultdict(list)
+        for reservation in snapshot.reservations:
+            for name in reservation.nodes:
+                self._reservations[name].append(reservation)
         self._grants: dict[str, list[tuple[Run, Grant]]] = defaultdict(list)
         for run in snapshot.runs or ():
             for grant in run.grants if run.phase is Phase.HOLDING else ():
@@ -50,6 +54,9 @@ class Availability:
     def pools_of(self, node: Node, among: Collection[str] = ()) -> list[Pool]:
         names = (name for name in node.pools if not among or name in among)
         return [self.pools.get(name) or Pool(name=name) for name in names]
+
+    def reservations_of(self, node: Node) -> Sequence[Reservation]:
+        return self._reservations.get(node.name, ())
 
     def standing(self, node: Node, stock: Stock, among: Collection[str] = ()) -> Standing:
         """As seen through the pools in `among`, or through all of the node's."""
@@ -110,7 +117,7 @@ class Availability:
             return "; ".join(filter(None, down)), None
         if node.kept_for and node.kept_for != self.snapshot.viewer:
             return f"kept for {node.kept_for}", None
-        active = [r for r in self.snapshot.reservations if r.active and node.name in r.nodes]
+        active = [each for each in self.reservations_of(node) if each.active]
         if others := [each.name for each in active if not each.admits_viewer]:
             return f"reserved: {', '.join(others)}", None
         if active:

@@ -91,8 +91,8 @@ def _seconds_until_reserved(availability: Availability, standing: Standing) -> f
     now = availability.snapshot.taken_at
     moments = [
         each.starts_at
-        for each in availability.snapshot.reservations
-        if not each.active and standing.node.name in each.nodes and (each.ends_at or now + 1) > now
+        for each in availability.reservations_of(standing.node)
+        if not each.active and (each.ends_at or now + 1) > now
     ]
     moments += [standing.reservation.ends_at] if standing.reservation else []
     known = [moment for moment in moments if moment is not None]

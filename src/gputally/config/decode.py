@@ -38,6 +38,12 @@ def nearest(word: str, valid: Iterable[str]) -> str:
     return f"Choose from: {', '.join(sorted(choices.values()))}."
 
 
+def unknown_key(key: str, value: Value, valid: Iterable[str]) -> UsageError:
+    name, colon, _ = key.partition(":")  # What follows is a value, and may be secret.
+    hint = "Put a space after the colon." if colon else nearest(key, valid)
+    return UsageError(f"{value.place}: unknown key {name + colon!r}. {hint}")
+
+
 @cache
 def fields_by_key(settings_type: type[Struct]) -> dict[str, FieldInfo]:
     """A struct's `ALIASES` maps other accepted keys to its fields' keys."""
@@ -53,8 +59,7 @@ def decode(values: Mapping[str, Value], settings_type: type[S], place: str) -> S
     for key, value in values.items():
         field = fields.get(canonical(key))
         if field is None:
-            hint = nearest(key, (each.encode_name for each in fields.values()))
-            raise UsageError(f"{value.place}: unknown key {key!r}. {hint}")
+            raise unknown_key(key, value, (each.encode_name for each in fields.values()))
         if field.name in arguments:
             raise UsageError(f"{value.place}: {key!r} repeats {field.encode_name!r}. Keep one.")
         if value.content is not None:

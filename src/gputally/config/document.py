@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 MAX_VALUES = 200_000  # With aliases expanded.
 MAX_DEPTH = 30
 _MOST_MARKS_FOR_LIBYAML = 2000
-_INDENT = re.compile("^[ \u00a0]+", re.MULTILINE)  # A web page indents with no-break spaces.
+_QUOTE_IT = "Put a value that begins with * & ! % or @ in quotes."
+# A web page has no-break spaces in the indent and after a key.
+_INDENT = re.compile("^[ \u00a0]+|(?<=\\w:)\u00a0", re.MULTILINE)
 
 
 class Value(Struct):
@@ -35,9 +37,7 @@ def parse_document(text: str, file_name: str) -> dict[str, Value]:
         root = _compose(_INDENT.sub(lambda found: " " * len(found[0]), text))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        hint = "Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else "Mend it."
-        # PyYAML's own message quotes the line, which may hold a password.
-        raise UsageError(f"{file_name} line {line}: not YAML ({error.problem}). {hint}") from None
+        raise UsageError(f"{file_name} line {line}: {_complaint(error)}") from None
     except RecursionError:
         raise UsageError(f"{file_name} nests more than {MAX_DEPTH} levels deep.") from None
     except yaml.YAMLError:
@@ -46,6 +46,15 @@ def parse_document(text: str, file_name: str) -> dict[str, Value]:
     if not isinstance(content, dict | None):
         raise UsageError(f"{file_name} must hold lines of the form `key: value`.")
     return content or {}
+
+
+def _complaint(error: "yaml.MarkedYAMLError") -> str:
+    """PyYAML's own message quotes the line, and its problem a word: either may be a password."""
+    problem = re.sub(r""" (?:'(?!\\t'|<).{2,}'|".*")""", "", str(error.problem))
+    if "'\\t'" in problem:
+        return f"not YAML ({problem}). Indent with spaces, not tabs."
+    special = re.search("alias|anchor|tag|'[%@]'", f"{problem} {error.context}")
+    return f"not YAML ({problem}). {_QUOTE_IT if special else 'Mend it.'}"
 
 
 def _compose(text: str) -> "yaml.Node | None":
@@ -74,13 +83,15 @@ class _Converter:
                 f"{place}: more than {MAX_VALUES:,} values or {MAX_DEPTH} levels. "
                 "Look for aliases that repeat or contain themselves."
             )
+        if not node.tag.startswith("tag:yaml.org"):
+            raise UsageError(f"{place}: YAML reads a word after ! as a tag. {_QUOTE_IT}")
         if isinstance(node.value, str):
             return Value(place, None if node.tag.endswith(":null") else node.value)
         if node.tag.endswith(":map"):
             return Value(place, self._mapping(node, depth))
         if node.tag.endswith(":seq"):
             return Value(place, [self.convert(item, depth + 1) for item in node.value])
-        raise UsageError(f"{place}: the tag {node.tag} means nothing here. Remove it.")
+        raise UsageError(f"{place}: a tag (!!) means nothing here. Remove it.")
 
     def _mapping(self, node: "yaml.Node", depth: int) -> dict[str, Value]:
         own: dict[str, Value] = {}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from gputally.config.decode import S, canonical, decode, fields_by_key, nearest
+from gputally.config.decode import S, canonical, decode, fields_by_key, unknown_key
 from gputally.config.document import Value, parse_document
 from gputally.config.settings import Settings
 from gputally.model.encoding import file_text
@@ -71,8 +71,7 @@ def load_config(
         elif rule := max((rule for rule in rule_names if rule in name), key=len, default=None):
             entries.append(Entry(key, rule, f"{value.place} ({key})", _mapping(key, value)))
         else:
-            hint = nearest(key, [*known, *SECTIONS, *rule_names, *ignored_keys])
-            raise UsageError(f"{value.place}: unknown key {key!r}. {hint}")
+            raise unknown_key(key, value, [*known, *SECTIONS, *rule_names, *ignored_keys])
     values = _overlay(values, _from_environment(ENV_PREFIX, Settings))
     named = _from_options(options or {})
     values = _overlay(values, named)

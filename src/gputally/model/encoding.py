@@ -13,6 +13,7 @@ MAX_BYTES_AT_ANY_RATIO = 128 * BYTES_PER_MIB
 
 _CHUNK_BYTES = 4 * BYTES_PER_MIB
 _HEAD_BYTES = 512
+_STRAY_NULS = 8  # In the head of a file that is still taken for text.
 _GZIP = b"\x1f\x8b"
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or a workbook",
@@ -69,7 +70,8 @@ def _unpacked(file: BinaryIO, max_bytes: int) -> bytearray:
 def _whole(file: BinaryIO | io.BufferedIOBase, max_bytes: int, too_much: str) -> bytearray:
     raw = bytearray(file.read(_HEAD_BYTES))
     kind = next((name for magic, name in _NOT_TEXT.items() if raw.startswith(magic)), None)
-    if kind or (b"\0" in raw and not raw.startswith(_GZIP) and not _wide_encoding(raw)):
+    may_hold_nuls = raw.startswith(_GZIP) or _wide_encoding(raw)
+    if kind or (raw.count(0) > _STRAY_NULS and not may_hold_nuls):
         raise OSError(errno.EINVAL, f"it is {kind or 'binary'}, and neither plain text nor gzip")
     while len(raw) <= max_bytes and (chunk := file.read(_CHUNK_BYTES)):
         raw += chunk

@@ -81,6 +81,7 @@ class Snapshot(Struct, kw_only=True):
     taken_at: float
     viewer: str | None = None  # The user for whom reservations and pools were judged.
     nodes: list[Node] = []
+    gpus_listed: bool = True  # False if the input names nodes, but has no word on their GPUs.
     pools: list[Pool] = []
     reservations: list[Reservation] = []
     runs: list[Run] | None = None  # Those that hold or wait; None if they could not be listed.

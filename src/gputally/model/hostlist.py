@@ -27,9 +27,6 @@ def expand_hosts(text: str, most: int = MAX_HOSTS) -> tuple[str, ...]:
     return hosts if hosts is not None and len(hosts) <= most else _expanded(text, most)
 
 
-expand_hosts.__wrapped__ = expand_hosts  # type: ignore[attr-defined]
-
-
 def hosts_named(text: str, option: str) -> tuple[str, ...]:
     """The host list that a user gave to `option`."""
     try:
@@ -97,7 +94,7 @@ def fold_hosts(hosts: Iterable[str]) -> str:
     """The inverse of expand_hosts, folding the number that ends each name."""
     families: dict[tuple[str, int], list[int]] = {}
     for host in sorted(set(hosts), key=natural_key):
-        stem = host.rstrip("0123456789")
+        stem = host[:-18] + host[-18:].rstrip("0123456789")  # A range takes no more digits.
         digits = host[len(stem) :]
         families.setdefault((stem, len(digits)), []).extend([int(digits)] if digits else [])
     folded = []

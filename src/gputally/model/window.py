@@ -37,13 +37,17 @@ def parse_instant(text: str, *, counting_back_from: float) -> float:
             instant = max(0.0, counting_back_from - parse_seconds(duration))
         else:
             instant = datetime.fromisoformat(text).timestamp()
+        return checked_instant(instant)
     except (ValueError, OverflowError):
-        instant = -1
-    if not 0 <= instant <= _LAST_SECOND:
         raise ValueError(
             f"{text!r} is not a time; write one like 7d, 90m, 2026-12-01, "
             "2026-12-01T08:00:00Z or epoch seconds"
-        )
+        ) from None
+
+
+def checked_instant(instant: float) -> float:
+    if not 0 <= instant <= _LAST_SECOND:
+        raise ValueError(f"{instant:g} is not a time in epoch seconds")
     return instant
 
 

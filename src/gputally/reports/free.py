@@ -49,7 +49,7 @@ def free_report(site: Site, choice: Choice) -> Report:
         clusters.append((availability, standings))
         _note_limits(site, availability, standings)
     total = tally([standing for _, standings in clusters for standing in standings])
-    if not any(snapshot.nodes for snapshot in snapshots):
+    if not any(snapshot.nodes and snapshot.gpus_listed for snapshot in snapshots):
         total = dict.fromkeys(total)
     overview, partitions = pool_tables(clusters, total, choice.pools, choice.has_model)
     nodes = _nodes_table(clusters, total, choice)
@@ -236,7 +236,8 @@ def _headline(snapshots: list[Snapshot], total: Row, nodes: Table, choice: Choic
         count = len({(row["cluster"], row["node"]) for row in nodes.rows})
         return f"The request fits on {counted(count, 'node')} now."
     if total["total"] is None:
-        return "The input lists no nodes, so it is not known how many GPUs are free."
+        lacking = "GPUs" if any(snapshot.nodes for snapshot in snapshots) else "nodes"
+        return f"The input lists no {lacking}, so it is not known how many GPUs are free."
     if total["free"] is None:
         return f"{counted(total['total'], 'GPU')}; it is not known how many are free."
     others = [
@@ -250,5 +251,6 @@ def _headline(snapshots: list[Snapshot], total: Row, nodes: Table, choice: Choic
         return line
     pending, ready = waiting_gpus(run for snapshot in snapshots for run in snapshot.runs or ())
     if pending:
-        line += f"\nPending jobs ask for {pending:,}; {ready:,} of those wait only for hardware."
+        noun = "jobs" if any(snapshot.system == "slurm" for snapshot in snapshots) else "pods"
+        line += f"\nPending {noun} ask for {pending:,}; {ready:,} of those wait only for hardware."
     return line

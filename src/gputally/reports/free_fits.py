@@ -27,19 +27,20 @@ def fits_table(site: Site, fits: list[tuple[Snapshot, Placement]]) -> Table:
         )
         row["nodes"].append(placement.node.name)
     rows = list(ways.values())
+    on_slurm = any(snapshot.system == "slurm" for snapshot, _ in fits)
     for row in rows:
         more = len(row["nodes"]) - NODES_NAMED
         row["where"] = fold_hosts(row["nodes"][:NODES_NAMED])
         row["where"] += f" and {counted(more, 'more node')}" if more > 0 else ""
     site.remarks.note(
-        "Fitting is no promise of starting: pending jobs may come first, and your limits apply."
+        "Fitting is no promise of starting: others that wait may come first, and your limits apply."
     )
     return Table(
         name="fits",
         title="How to ask",
         columns=[
             Column("cluster", shown=len({row["cluster"] for row in rows}) > 1),
-            Column("partition", optional=True),
+            Column("partition", label="Partition" if on_slurm else "Node group", optional=True),
             Column("model", optional=True),
             Column("nodes", shown=False),
             Column("where", Kind.PROSE, "Nodes"),

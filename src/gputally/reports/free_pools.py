@@ -102,17 +102,23 @@ def _cluster_rows(
             members[pool.name].append(seen)
     default = {name for name, pool in availability.pools.items() if pool.default}
     order = sorted(members, key=lambda name: (name not in default, natural_key(name)))
-    waiting = [run for run in availability.snapshot.runs or () if run.phase is Phase.WAITING]
-    return [_pool_rows(availability, name, members[name], waiting) for name in order]
+    waiting: dict[str | None, list[Run]] = defaultdict(list)  # None: any pool will do.
+    for run in availability.snapshot.runs or ():
+        if run.phase is Phase.WAITING:
+            for wanted in dict.fromkeys(run.pools or (None,)):
+                waiting[wanted].append(run)
+    return [
+        _pool_rows(availability, name, members[name], waiting[name] + waiting[None])
+        for name in order
+    ]
 
 
 def _pool_rows(
-    availability: Availability, name: str, standings: list[Standing], all_waiting: list[Run]
+    availability: Availability, name: str, standings: list[Standing], waiting: list[Run]
 ) -> tuple[Row, list[Row]]:
     by_model: dict[str | None, list[Standing]] = defaultdict(list)
     for standing in standings:
         by_model[standing.stock.model].append(standing)
-    waiting = [run for run in all_waiting if name in run.pools or not run.pools]
     pool = availability.pools.get(name)
     snapshot = availability.snapshot
 

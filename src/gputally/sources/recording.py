@@ -9,7 +9,7 @@ from gputally import __version__
 from gputally.model.errors import SourceError
 from gputally.model.remarks import Problem
 from gputally.model.scheduler import Reply
-from gputally.model.window import Window
+from gputally.model.window import Window, checked_instant
 
 FORMAT_VERSION = 1
 _OPENING = re.compile(r"\s*\{")
@@ -29,6 +29,11 @@ class Recording(Struct, kw_only=True):
     simulated: bool = False
     problems: list[Problem] = []  # What could not be recorded.
     replies: list[Reply]
+
+    def __post_init__(self) -> None:
+        ends = (self.window.start, self.window.end) if self.window else ()
+        for instant in (self.taken_at, *ends, *(each.taken_at or 0 for each in self.replies)):
+            checked_instant(instant)
 
 
 def encode_recording(recording: Recording) -> bytes:

@@ -249,7 +249,9 @@ def _with_shares(
         else:
             carrying += len(busy) or math.ceil(gres.count / shares_each)
         if gres.per_card:
-            shares = (shares or 0) + sum(gres.per_card[place] for place in busy)
+            shares = (shares or 0) + sum(
+                used for place, used in enumerate(gres.per_card) if place in busy
+            )
     if shares is None and len(totals) == 1 and (tres := parse_tres(allocated_tres)):
         shares = tres.count(kind) or None  # Before 23.11, GresUsed counts cards, not shares.
     return replace(

@@ -172,7 +172,8 @@ def _header(line: str) -> dict[str, str] | None:
         or not names & {"jobid", "jobidraw", "nodelist", "nodehost"}
     ):
         return None
-    if len(names) < 2 or any(cell[:1].isdigit() or "=" in cell for cell in written):
+    # Neither a row, nor scontrol's `NodeName=a`, nor YAML's `nodeName: a`.
+    if len(names) < 2 or any(re.search(r"^\d|=|:$", cell) for cell in written):
         return None
     return {"fields": ",".join(written), "delimiter": delimiter, "closed": "1" * closed}
 

@@ -1,6 +1,7 @@
 """The replies of one cluster, joined into a Snapshot."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 from gputally.model.fleet import Node, Pool, Reservation, Snapshot
 from gputally.model.remarks import Remarks
@@ -27,6 +28,7 @@ def parse_snapshot(replies: Sequence[Reply], remarks: Remarks, *, ended: bool = 
         taken_at=min((reply.taken_at or 0 for reply in replies), default=0),
         viewer=reading.viewer.name,
         nodes=nodes,
+        gpus_listed=reading.lists_gpus or any(node.stocks for node in nodes),
         pools=reading.pools(nodes),
         reservations=reading.reservations(),
         runs=runs and [run for run in runs if ended or run.phase is not Phase.ENDED],
@@ -59,6 +61,11 @@ class _Reading:
                 values.words(reply.details.get("groups", "")),
                 access.parse_associations(reply.text),
             )
+
+    @property
+    def lists_gpus(self) -> bool:
+        """sinfo does only if asked to."""
+        return not self._sinfo or any("gres" in row for _, rows in self._sinfo for row in rows[:1])
 
     def nodes(self) -> list[Node]:
         found = [(each.origin, show.node_fields(each.text)) for each in self._of("nodes")]
@@ -163,10 +170,8 @@ def _sinfo_partition(row: dict[str, str]) -> dict[str, str]:
 
 
 def _join_by_host_lists(nodes: list[Node], pools: Iterable[Pool]) -> None:
+    by_name = {node.name: node for node in nodes}
     for pool in pools if nodes else ():
-        try:
-            members = set(values.hosts(pool.nodes or ""))
-        except ValueError:
-            continue
-        for node in nodes:
-            node.pools += (pool.name,) if node.name in members else ()
+        with suppress(ValueError):
+            for name in by_name.keys() & values.hosts(pool.nodes or ""):
+                by_name[name].pools += (pool.name,)

@@ -72,9 +72,12 @@ def column_names(written: Sequence[str]) -> list[str]:
 
 
 def read_table(reply: Reply, remarks: Remarks) -> Records:
-    names = column_names(reply.details["fields"].split(","))
-    delimiter = reply.details["delimiter"]
-    if reply.details.get("exact"):
+    names = column_names(reply.details.get("fields", "").split(","))
+    delimiter, skip = reply.details.get("delimiter"), reply.details.get("skip", "0")
+    exact = reply.details.get("exact")
+    if not delimiter or not names[0] or (exact and len(names) < 2) or not _is_line(skip, reply):
+        raise SourceError(f"{reply.origin} has a table of no known layout. Record it again.")
+    if exact:
         return _exact(reply, names, delimiter)
     rows = list(_Lines(reply, names, delimiter, remarks).rows())
     columns = {name: [row[place] for row in rows] for place, name in _first_places(names)}
@@ -108,6 +111,11 @@ def whole_records(output: Iterable[bytes], delimiter: bytes, per_record: int) ->
             del pending[:cut]
         enough = len(pending) + _PART_BYTES
     yield bytes(pending)
+
+
+def _is_line(number: str, reply: Reply) -> bool:
+    is_number = number.isdecimal() and len(number) < 10
+    return number == "0" or (is_number and int(number) <= reply.text.count("\n") + 1)
 
 
 def _first_places(names: list[str]) -> list[tuple[int, str]]:

@@ -4,7 +4,8 @@ import re
 from datetime import datetime
 
 from gputally.model.hostlist import expand_hosts
-from gputally.model.units import BYTES_PER_GIB, MIB_PER_GIB, SECONDS_PER_MINUTE
+from gputally.model.units import BYTES_PER_GIB, MIB_PER_GIB, SECONDS_PER_DAY, SECONDS_PER_MINUTE
+from gputally.model.window import checked_instant
 
 _UNSET = frozenset(
     {"", "n/a", "(null)", "none", "unknown", "none assigned", "invalid", "not_set", "n/s"}
@@ -12,7 +13,9 @@ _UNSET = frozenset(
 )
 _DURATION = re.compile(r"(?:(\d+)-)?(?:(\d+):)??(?:(\d+):)?(\d+(?:\.\d+)?)")
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)([KMGTP]?)")
+_THOUSANDS_OR_DECIMALS = re.compile(r"\d{1,3}\.\d{3}")  # A spreadsheet's 64.000.
 _POWERS = {"": 0, "K": 1, "M": 2, "G": 3, "T": 4, "P": 5}
+_CENTURY_SECONDS = 36_500 * SECONDS_PER_DAY
 _MAX_DIGITS = 11  # Of epoch seconds that datetime can show.
 
 
@@ -40,7 +43,7 @@ def whole(text: str) -> int | None:
 def scaled(text: str) -> float:
     """`8`, or `1.5K`: Slurm shortens counts as it does sizes, by powers of 1024."""
     match = _SIZE.fullmatch(text)
-    if not match or len(text) > 24:
+    if not match or len(text) > 24 or _THOUSANDS_OR_DECIMALS.fullmatch(text):
         raise ValueError(f"{text[:40]!r} is not an amount")
     return float(match[1]) * (1 << 10 * _POWERS[match[2]])
 
@@ -64,7 +67,7 @@ def instant(text: str) -> float | None:
     if is_unset(text):
         return None
     try:
-        return datetime.fromisoformat(text).timestamp()
+        return checked_instant(datetime.fromisoformat(text).timestamp()) or None
     except (ValueError, OverflowError):
         raise ValueError(
             f"{text[:40]!r} is not a whole date and time; save it without SLURM_TIME_FORMAT"
@@ -79,12 +82,17 @@ def duration_seconds(text: str) -> float | None:
     if not match or ":" not in text or len(text) > 24:
         raise ValueError(f"{text[:40]!r} is not a duration")
     days, hours, minutes, seconds = (float(part or 0) for part in match.groups())
-    return ((days * 24 + hours) * 60 + minutes) * SECONDS_PER_MINUTE + seconds
+    return _if_finite(((days * 24 + hours) * 60 + minutes) * SECONDS_PER_MINUTE + seconds)
 
 
 def minutes_as_seconds(text: str) -> float | None:
     minutes = whole(text)
-    return None if minutes is None else minutes * SECONDS_PER_MINUTE
+    return None if minutes is None else _if_finite(minutes * SECONDS_PER_MINUTE)
+
+
+def _if_finite(seconds: float) -> float | None:
+    """Slurm's unlimited is a very large number, and is sometimes printed as one."""
+    return seconds if seconds < _CENTURY_SECONDS else None
 
 
 def duration_text(seconds: float | None) -> str:

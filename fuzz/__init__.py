@@ -1,0 +1,1 @@
+"""Coverage-guided fuzzing of our parsers. See docs/limits.md."""
