@@ -137,6 +137,20 @@ def test_no_gpu_only_if_it_never_used_one(advise):
     assert only(advise(job(1, utils=[0], mems=[6])))["target"] != "no GPU"
 
 
+def test_work_counts_even_in_a_run_that_was_measured_in_part(advise):
+    idle = job(1, utils=[0], mems=[0], hours=100)
+    busy = job(2, utils=[90], without=["gpu_used_memory"], hours=1)
+    assert only(advise(idle, busy))["target"] != "no GPU"
+
+
+def test_job_leaves_the_note_on_unread_nodes_to_rightsize(ask):
+    notes = [
+        " ".join(ask(name, "1", saved=[sacct(job(1))]).json["notes"])
+        for name in ("job", "rightsize")
+    ]
+    assert ["were not read" in each for each in notes] == [False, True]
+
+
 def test_an_idle_job_is_not_sent_to_another_model(advise):
     nodes = WHOLE + node("t1", "gpu:t4:4", "small")
     assert "end it" in only(advise(job(1, utils=[0.9, 0.9]), nodes=nodes))["caveat"]

@@ -30,9 +30,9 @@ def sentences(advice: Advice, currency: str | None) -> str:
     else:
         said = [f"Keep {advice.current}: {choice.why_kept}."]
     if choice.gpus == 0:
-        said.append("No run used its GPU or put anything in it. If it should have, find out why.")
+        said.append("No measured run used its GPU or put data in it. If it should, find out why.")
     elif "fewer GPUs" in advice.actions:
-        said.append("The other GPUs did nothing in any run.")
+        said.append("The other GPUs did nothing in any measured run.")
     if choice.offer:
         said += _about_the_move(advice)
     said += _about_the_saving(advice, currency)

@@ -44,7 +44,7 @@ class Need(Struct, gc=False):
     mem_util_pct: float | None
     fullness: float | None  # Of the GPU's memory at the peak, 0 to 1.
     mem_total_gib: float | None
-    working: float  # GPUs that did anything.
+    working: float  # GPUs that did anything, or may have, in any run.
     cpus_used: float | None
     host_mem_peak_gib: float | None
     finished: int  # These three describe log(seconds) of the runs that ran to their end.
@@ -86,7 +86,6 @@ def needs_of(table: pl.DataFrame, window: Window | None, settings: AdviceSetting
                 pl.when(pl.col(name) >= 0).then("inside").alias(f"{name}_seconds")
                 for name in ("cpus_used", "host_mem_peak_gib")
             ),
-            working=pl.when(sound).then("working"),
             fullness=pl.col("mem_peak_gib") / pl.col("mem_total_gib"),
             log_seconds=log_seconds,
         )

@@ -76,7 +76,7 @@ class Slurm:
             runs = self._of_clusters(runs, query.clusters or self._chosen)
         if query.window and not self._fetcher.live:
             runs = [run for run in runs if _overlaps(run, query.window)]
-        if query.everybodys and len({run.owner for run in runs}) < 2 and self._keeps_jobs_private():
+        if query.everybodys and len({run.owner for run in runs}) < 2 and self._may_hide_jobs(runs):
             raise SourceError("Other people's jobs may be hidden, by PrivateData=jobs or sacct.")
         if query.detailed:
             self._complete_from_nodes(runs)
@@ -227,14 +227,16 @@ class Slurm:
             run.gpus = None if tracked is False else count
         self._doubt = GPUS_NOT_RECORDED if tracked is False else GPUS_PERHAPS_NOT_RECORDED
 
-    def _keeps_jobs_private(self) -> bool:
+    def _may_hide_jobs(self, runs: list[Run]) -> bool:
         """sacct obeys slurmdbd's setting, not the controller's."""
         try:
             replies = self._fetcher.accounting_config()
         except SourceError:
             return True
         if not replies:
-            return True  # Saved text of one person's jobs is what sacct gives without -a.
+            # Saved text of one person's jobs is what sacct gives without -a. A list of nodes
+            # shows what the others hold, but only now.
+            return not self._fetcher.clusters() or any(run.phase is Phase.ENDED for run in runs)
         # sacctmgr prints slurm.conf's value first, and then slurmdbd.conf's.
         texts = (each.text.rpartition("SlurmDBD configuration")[2] for each in replies)
         return any("jobs" in (config_value(text, "PrivateData") or "") for text in texts)
