@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from gputally.compat.flags import Flags, ReadConfig
 from gputally.compat.jobstats_text import Page
+from gputally.compat.site_server import prometheus_of
 from gputally.config.settings import Settings
 from gputally.model.errors import SourceError
 from gputally.model.hostlist import natural_key
@@ -79,9 +80,7 @@ def _settings(
     flags: argparse.Namespace, ours: Settings, theirs: dict[str, object]
 ) -> dict[str, Any]:
     """What the site's config.py adds to gputally's own settings."""
-    changes: dict[str, Any] = {}
-    if isinstance(server := theirs.get("PROM_SERVER"), str) and not (ours.prometheus or ours.saved):
-        changes["prometheus"] = server
+    changes: dict[str, Any] = {**prometheus_of(ours, theirs)}
     if isinstance(database := theirs.get("EXTERNAL_DB_CONFIG"), dict) and database.get("enabled"):
         changes["use_external_db"] = True
     if flags.force:

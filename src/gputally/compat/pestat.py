@@ -14,7 +14,7 @@ from gputally.reports.site import Site
 from gputally.sources.slurm.jobs import matches
 from gputally.sources.slurm.nodes import state_flags
 
-_UNUSABLE = {"DOWN", "DRAIN", "RESERVED", "MAINTENANCE", "POWERING_UP", "REBOOT_ISSUED"}
+_UNUSABLE = {"DOWN", "DRAIN", "RESERVED", "MAINTENANCE", "POWERING_UP", "REBOOT", "REBOOT_ISSUED"}
 _SAME_STATE = {"MIX": "MIXED", "COMP": "COMPLETING", "PLND": "PLANNED"}
 # Flag: its destination, and what it selects by.
 _OF_JOBS = {
