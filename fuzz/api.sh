@@ -22,13 +22,15 @@ until url=$(grep -o 'http://127.0.0.1:[0-9]*' "$folder/log"); do
     sleep 1
 done
 
-# Most text that the description allows is rightly refused, and a flag may be given as 1 or yes.
+# Most text that the description allows is rightly refused, a flag may be given as 1 or yes, and
+# the proxy's headers stand in for the token.
+skipped=positive_data_acceptance,negative_data_rejection,ignored_auth,missing_required_header
 config=$(realpath "$(dirname "$0")/api.toml")
 status=0
 cd "$folder"
 st --config-file "$config" run "$url/openapi.json" --exclude-path /api/v1/doctor \
     -H "X-User: ${AS:-root}" -H "X-Gputally-Proxy-Secret: $secret" \
-    --exclude-checks positive_data_acceptance,negative_data_rejection,ignored_auth \
+    --exclude-checks "$skipped" \
     --phases coverage,fuzzing --continue-on-failure --request-timeout 60 "$@" || status=$?
 cat "$folder/log"
 exit "$status"

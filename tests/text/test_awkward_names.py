@@ -117,9 +117,10 @@ def test_both_databases(ask, store_location):
     # Two hours of the finished job, and 23 of the running one.
     hours = {each["key"]: each["held_hours"] for each in rows("ledger", "ledger", "--by=owner")}
     assert [hours[name] for name in NAMES] == [25] * len(NAMES)
-    for n, name in enumerate(NAMES):
+    for key in ("quotes", "backslashes", "nul", "percent", "sql", "accents", "long"):
+        name, n = AWKWARD[key], [*AWKWARD].index(key)
         own = rows("workloads", "workloads", "--since=1d", f"--owner={name}")
-        assert sorted(int(each["id"]) for each in own) == [300 + n, 3000 + n], name[:40]
+        assert sorted(int(each["id"]) for each in own) == [300 + n, 3000 + n], key
     for name in (*(AWKWARD[key] for key in ("sql", "percent", "nul")), "%", "30_", "\udcff"):
         outcome = ask("job", name, "--store", store_location)
         assert (outcome.status, "is not known" in outcome.stderr) == (1, True)

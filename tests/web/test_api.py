@@ -9,8 +9,9 @@ from gputally.cli.serving import command_named
 from gputally.web.questions import public_name
 from gputally.web.tokens import TokenFile
 from gputally.web.views import VIEWS
+from tests.collect.world import World, job
 from tests.labs.support import free_port
-from tests.labs.web import as_user
+from tests.labs.web import CONFIG, as_user
 from tests.slurm_text import NOW
 
 ADMIN = as_user("root")
@@ -83,6 +84,19 @@ def test_a_bad_parameter_is_named(site, query, parameter):
     assert reply.json()["error"].startswith(f"{parameter}: ")
 
 
+def test_a_window_that_was_never_collected_is_the_requests_fault(serve, tmp_path):
+    World([job(1, 1, 20, util=5)]).collect(str(tmp_path / "store.db"))
+    site = serve(CONFIG, store=str(tmp_path / "store.db"))
+    reply = site.get("/api/v1/mig-plan?until=2001-01-01", headers=as_user("ann"))
+    assert (reply.status_code, reply.json()["parameter"]) == (400, "until")
+
+
+def test_a_query_has_a_longest_length(site, monkeypatch):
+    monkeypatch.setattr("gputally.web.guard.MAX_QUERY_BYTES", 100)
+    replies = [site.get("/api/v1/free?model=" + "a" * n, headers=ADMIN) for n in (94, 95)]
+    assert [each.status_code for each in replies] == [200, 414]
+
+
 def test_no_request_names_a_source_or_makes_anything_happen(site):
     forbidden = "config from store prometheus scrape kubeconfig server send enforce preview".split()
     for name, view in VIEWS.items():
@@ -152,6 +166,12 @@ def test_server_option_from_another_process(site, token, gputally):
     ]:
         assert (outcome.status, outcome.stdout) == (status, "")
         assert words in outcome.stderr
+
+
+def test_server_option_reads_no_endless_answer(exporter, ask, monkeypatch):
+    monkeypatch.setattr("gputally.cli.remote.MAX_REPLY_BYTES", 1000)
+    exporter.text = " " * 1001
+    assert "sent over 1,000 bytes" in ask("free", "--server", exporter.base).stderr
 
 
 def test_server_option_follows_no_redirect_and_trusts_no_stranger(exporter, ask):

@@ -8,7 +8,7 @@ import ssl
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, cast
 from urllib.parse import urlsplit
 
@@ -138,6 +138,11 @@ class Channels:
         ):
             yield _Route("event", "kubernetes", "kubernetes", partial(self._post_events, each))
 
+    @cached_property
+    def _tls(self) -> ssl.SSLContext:
+        """Loading the authorities takes far longer than a post."""
+        return ssl.create_default_context(cafile=self._settings.ca_file)
+
     def _post(self, url: str, token: str | None, body: object) -> None:
         for attempts_left in reversed(range(_ATTEMPTS)):
             response = self._request(url, token, body)
@@ -164,7 +169,7 @@ class Channels:
                 url,
                 content=msgspec.json.encode(body),
                 headers=headers,
-                verify=ssl.create_default_context(cafile=self._settings.ca_file),
+                verify=self._tls,
                 timeout=self._site.settings.timeout or TIMEOUT_SECONDS,
             ) as response:
                 return response

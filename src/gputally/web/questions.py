@@ -9,10 +9,10 @@ import click
 from msgspec import Struct
 
 from gputally.config.decode import nearest
-from gputally.model.errors import UsageError
+from gputally.model.errors import SourceError, UsageError
 from gputally.model.hostlist import expand_hosts
 from gputally.model.report import Report
-from gputally.model.window import parse_instant
+from gputally.model.window import iso_utc, parse_instant
 from gputally.reports.site import Site
 from gputally.web.calling import body_of, own_parameters, parsed
 from gputally.web.refusal import BAD_REQUEST, Refusal
@@ -100,6 +100,9 @@ class Door:
             return self._body(site, **dict(question.arguments))
         except UsageError as error:
             raise self._refusal(str(error)) from None
+        except SourceError:
+            _check_collected(site)
+            raise
 
     def _given(self, pairs: Pairs) -> dict[str, list[str]]:
         given: dict[str, list[str]] = {}
@@ -150,6 +153,15 @@ def is_true(name: str, text: str) -> bool:
         return bool(click.BOOL.convert(text or "true", None, None))
     except click.BadParameter:
         raise Refusal(BAD_REQUEST, "write true or false.", name) from None
+
+
+def _check_collected(site: Site) -> None:
+    """A report that fails for want of anything in its window is no fault of the server's."""
+    if site.stored and site.window and site.window_given:
+        held = site.stored.collected
+        if not site.window.overlap_seconds(held.start, held.end):
+            message = f"the store holds only {iso_utc(held.start)} to {iso_utc(held.end)}."
+            raise Refusal(BAD_REQUEST, message, "until" if site.window.end < held.end else "since")
 
 
 def _check_hosts(text: str) -> None:
