@@ -129,6 +129,24 @@ def test_idle_gpus_cores_and_memory_are_given_back(advise):
     assert "--mem" not in only(advise(wasteful, killed))["change"]
 
 
+@pytest.mark.parametrize(
+    ("gpus", "cpus", "cpu_pct", "said", "line"),
+    [
+        (1, 16, 5, "0.8 cores on average, so 2 would do.", "task=2"),
+        (2, 16, 5, "0.8 cores on average, so 2 would do: 1 for each GPU.", "gpu=1"),
+        (4, 32, 2.5, "0.8 cores on average, so 4 would do: 1 for each GPU.", "gpu=1"),
+        (4, 32, 7.5, "2.4 cores on average, so 8 would do: 2 for each GPU.", "gpu=2"),
+        (4, 4, 10, None, None),  # One for each GPU is what it has.
+        (4, 12, 20, None, None),  # Twice 2.4 takes two for each GPU, and 8 is over half of 12.
+    ],
+)
+def test_the_cores_in_the_sentence_are_those_in_the_line(advise, gpus, cpus, cpu_pct, said, line):
+    busy = job(1, utils=[95] * gpus, mems=[50] * gpus, cpus=cpus, cpu_pct=cpu_pct)
+    assert only(advise(busy))["change"] == (line and f"#SBATCH --cpus-per-{line}")
+    text = " ".join(advise(busy, output="table").stdout.split())
+    assert said in text if said else "cores" not in text
+
+
 def test_no_gpu_only_if_it_never_used_one(advise):
     row = only(advise(job(1, utils=[0], mems=[0])))
     assert (row["target"], row["saved_gpu_hours"]) == ("no GPU", 10)

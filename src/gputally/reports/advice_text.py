@@ -36,12 +36,17 @@ def sentences(advice: Advice, currency: str | None) -> str:
     if choice.offer:
         said += _about_the_move(advice)
     said += _about_the_saving(advice, currency)
+    on_each = " on each node" if need.nodes > 1 else ""
     if choice.cpus:
-        said.append(f"It used {need.cpus_used:.1f} cores on average, so {choice.cpus} would do.")
+        shared_out = f": {choice.cpus_per_gpu} for each GPU" if choice.cpus_per_gpu else ""
+        said.append(
+            f"It used {need.cpus_used:.1f} cores on average, so {choice.cpus} would do"
+            f"{on_each}{shared_out}."
+        )
     if choice.host_mem_gib:
         said.append(
             f"Its host memory peaked at {need.host_mem_peak_gib:.1f} GiB, so "
-            f"{choice.host_mem_gib} GiB would do."
+            f"{choice.host_mem_gib} GiB would do{on_each}."
         )
     return " ".join(said)
 

@@ -53,6 +53,7 @@ class Choice(Struct, kw_only=True, gc=False):
     gpus: int | None = None
     pool: str | None = None
     cpus: int | None = None
+    cpus_per_gpu: int | None = None  # The same, where that is how they are asked for.
     host_mem_gib: int | None = None
     limit_seconds: float | None = None
     slowdown: Slowdown = UNCHANGED
@@ -93,18 +94,18 @@ class Chooser:
         """`need` has no doubt. `siblings` are the workload's shapes, this one among them."""
         cards, gpus = need.cards or 0, need.gpus or 0
         choice = Choice(cards=cards)
-        _trim_host(need, choice)
         now = hardware_now(need, self._market)
         price = self._pricing(need.model, need.pool, now)
         per_node = math.ceil(gpus / need.nodes)
         if need.working == 0:
-            choice.gpus, choice.cards = 0, 0
-            choice.pool = self._pool_without_gpus(need, choice)
+            choice.gpus = choice.cards = per_node = 0
         elif need.working < per_node and need.sharing in (Sharing.NONE, Sharing.MIG):
             choice.gpus = per_node = int(need.working)
             choice.cards = cards * per_node * need.nodes / gpus
+        _trim_host(need, choice, per_node)
         choice.saved_per_hour = None if price is None else price * (cards - choice.cards)
         if choice.gpus == 0:
+            choice.pool = self._pool_without_gpus(need, choice)
             return choice
         full = may_reserve_memory(need.fullness)
         usual = MOSTLY_IDLE if need.util_pct < _IDLE_PCT else NOTHING_CHEAPER
@@ -225,11 +226,15 @@ def measured_ratio(need: Need, siblings: Sequence[Need], offer: Offer) -> Slowdo
     return None
 
 
-def _trim_host(need: Need, choice: Choice) -> None:
+def _trim_host(need: Need, choice: Choice, gpus_per_node: int) -> None:
     """Only where at least half would go: a near miss is not worth a failed job."""
     if need.cpus and need.cpus_used:
         cores = max(2, math.ceil(_SPARE_CORES * need.cpus_used))
-        choice.cpus = cores if cores <= need.cpus / need.nodes / 2 else None
+        # A job on several GPUs is told its cores for each, and cannot ask for part of one.
+        shares = max(1, gpus_per_node) if need.container is None else 1
+        each = math.ceil(cores / shares)
+        if each * shares <= need.cpus / need.nodes / 2:
+            choice.cpus, choice.cpus_per_gpu = each * shares, each if shares > 1 else None
     if need.host_mem_gib and need.host_mem_peak_gib:
         gib = max(2, math.ceil(_SPARE_HOST_MEMORY * need.host_mem_peak_gib))
         choice.host_mem_gib = gib if gib <= need.host_mem_gib / need.nodes / 2 else None
