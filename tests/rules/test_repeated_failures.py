@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.slurm_text import HOUR, row, sacct
+from tests.labs.kube import GPU, as_list, node, pod
+from tests.slurm_text import HOUR, NOW, row, sacct
 
 CONFIG = "repeated-failures: {gpu_hours_threshold: 30}\n"
 
@@ -30,6 +31,8 @@ TWICE = [job(1), job(2, "OUT_OF_MEMORY")]
         ([job(3, "TIMEOUT")], None),
         ([job(3, "NODE_FAIL")], None),
         ([job(n, name="bash") for n in (3, 4, 5)], None),
+        ([job(n, name="wrap") for n in (3, 4, 5)], None),
+        ([job(3), job(4, name="wrap")], 40),
         ([job(f"3_{n}", name="sweep") for n in (1, 2, 3)], None),
     ],
 )
@@ -38,6 +41,23 @@ def test_who_is_flagged(ask, others, gpu_hours):
     found = {each["owner"]: each["gpu_hours"] for each in outcome.rows("owners")}
     assert found == ({"ann": gpu_hours} if gpu_hours else {})
     assert outcome.rows("not_judged") == []
+
+
+@pytest.mark.parametrize(
+    ("hours_ago", "repeats"),
+    [([40, 40, 40], None), ([40, 39, 25, 25], None), ([40, 30, 20], 3), ([20, 40, 31, 11, 51], 3)],
+)
+def test_pods_that_ran_side_by_side_failed_once(ask, hours_ago, repeats):
+    owner = {"apiVersion": "batch/v1", "kind": "Job", "name": "train", "uid": "j"}
+    pods = []
+    for n, hours in enumerate(hours_ago):
+        times = {"started": NOW - hours * HOUR, "ended": NOW - (hours - 10) * HOUR}
+        pods.append(pod(f"train-{n}", {GPU: 1}, "a", phase="Failed", **times))
+        pods[-1]["metadata"]["ownerReferences"] = [owner | {"controller": True}]
+    config = CONFIG + "email-domain-name: example.invalid"
+    outcome = ask("alerts", "--preview", saved=[as_list(node("a"), *pods)], config=config)
+    assert [each["jobs"] for each in outcome.rows("owners")] == ([len(pods)] if repeats else [])
+    assert not repeats or f"them {repeats} times" in " ".join(outcome.stderr.split())
 
 
 def test_the_mail_and_why_give_the_figures(ask):

@@ -6,6 +6,8 @@ from gputally.model.runs import Run
 
 # Open OnDemand's sessions, and salloc's default name.
 INTERACTIVE_NAMES = ("sys/dashboard", "interactive")
+# Names that a tool gave, which say nothing of the work.
+GENERIC_NAMES = frozenset("bash sh zsh sbatch srun salloc wrap allocation".split())
 _NOTEBOOK_LABELS = ("notebook-name", "hub.jupyter.org/username", "hub.jupyter.org/servername")
 _SERVING_KINDS = frozenset(
     "Deployment StatefulSet ReplicaSet DaemonSet Rollout InferenceService LLMInferenceService "

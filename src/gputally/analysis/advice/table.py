@@ -8,7 +8,7 @@ from typing import Any
 import polars as pl
 
 from gputally.analysis.figures import figures_of
-from gputally.analysis.purpose import INTERACTIVE_NAMES, purpose_of
+from gputally.analysis.purpose import GENERIC_NAMES, INTERACTIVE_NAMES, purpose_of
 from gputally.model.readings import Reading
 from gputally.model.runs import Phase, Run
 from gputally.model.usage import GpuUse, Usage
@@ -16,8 +16,6 @@ from gputally.model.usage import GpuUse, Usage
 EMPTY_GIB = 1  # A process that only opened the device takes less.
 SHARED_CARD = "it shares its card, and its own use of it is not known"
 
-# Names that a tool gave, which say nothing of the work.
-_GENERIC_NAMES = frozenset("bash sh zsh sbatch srun salloc wrap allocation".split())
 _FINISHED = ("COMPLETED", "Succeeded")
 _TEXT, _NUMBER, _FLAG = pl.String(), pl.Float64(), pl.Boolean()
 _OF_RUN = {
@@ -74,7 +72,7 @@ def family_of(run: Run) -> str:
     if run.container is not None:
         return f"{run.workload}\n{run.container}"
     name = run.name
-    if not name or name in _GENERIC_NAMES or name.startswith(INTERACTIVE_NAMES):
+    if not name or name in GENERIC_NAMES or name.startswith(INTERACTIVE_NAMES):
         return run.workload
     return f"{run.owner}\n{name}"
 

@@ -3,7 +3,7 @@ from typing import ClassVar
 
 import polars as pl
 
-from gputally.analysis.purpose import Purpose
+from gputally.analysis.purpose import GENERIC_NAMES, Purpose
 from gputally.model.runs import Phase
 from gputally.model.units import Hours, Percent
 from gputally.rules import columns, frame
@@ -18,13 +18,19 @@ _NAME, _STATE = pl.col("name"), pl.col("state")
 _ENDED = pl.col("phase") == Phase.ENDED.value
 # An array's tasks fail together, before their owner can have seen the first.
 _SUBMISSION = pl.col("id").str.replace(r"^(\d+)[_+].*", "$1")
+_NEW_JOB = _SUBMISSION.is_first_distinct().over("cluster") & ~_NAME.is_in(sorted(GENERIC_NAMES))
+# So do the pods of a workload that run side by side.
+_WORKLOAD = ("cluster", "owner", "group", "name")
+_EARLIER_END = pl.col("ended_at").cum_max().shift().over(_WORKLOAD, order_by="started_at")
+_NEW_POD = (pl.col("started_at") >= _EARLIER_END).fill_null(True)
 _FIGURES = (column("Name", "name"), column("State", "state"), columns.GPUS, columns.HOURS)
 
 
 class RepeatedFailures(EnoughGpuHours, frozen=True, kw_only=True):
     """Owners who lose much of their GPU time to a job that fails again and again.
 
-    It needs no readings. A job counts as the same while its name is, and an array counts once.
+    It needs no readings. A job counts as the same while its name is, unless a tool gave that name,
+    such as `wrap`. An array counts once, and so do a workload's pods that ran side by side.
     Interactive jobs and servers are left out. A job that saves checkpoints may have kept some of
     its work, which is why `TIMEOUT` counts only if it is added to `states`.
     """
@@ -61,11 +67,11 @@ class RepeatedFailures(EnoughGpuHours, frozen=True, kw_only=True):
         ]
 
     def values(self) -> dict[str, pl.Expr]:
-        return {"name": _NAME, "state": _STATE}
+        attempt = pl.when(frame.IS_POD).then(_NEW_POD).otherwise(_NEW_JOB)
+        return {"name": _NAME, "state": _STATE, "_new_attempt": attempt}
 
     def owner_values(self) -> dict[str, pl.Expr]:
-        submissions = _NAME.filter(_SUBMISSION.is_first_distinct())
-        return {"repeats": submissions.unique_counts().max()}
+        return {"repeats": _NAME.filter("_new_attempt").unique_counts().max().fill_null(0)}
 
     def among_others(self, owners: pl.DataFrame, started: pl.LazyFrame) -> pl.DataFrame:
         ended = started.filter(_ENDED).group_by("owner")
