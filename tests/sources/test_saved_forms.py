@@ -11,7 +11,7 @@ import yaml
 
 from tests import saved_samples as samples
 from tests.saved_samples import CARD, FLEET, JOB, NODES, SACCT, SINFO, SQUEUE
-from tests.slurm_text import node
+from tests.slurm_text import node, shown_job
 
 FORMS = {
     "clean": lambda text: text,
@@ -239,3 +239,102 @@ def test_sinfo_without_gres_is_not_a_cluster_without_gpus(ask):
 def test_a_yaml_key_is_not_a_header(ask):
     text = "apiVersion: v1\nkind: Pod\nmetadata:\n  name: p\nspec:\n  nodeName: a1\n"
     assert fleet(ask("free", saved=[samples.KUBE_YAML, text])) == FLEET
+
+
+def _listed(outcome):
+    assert outcome.status == 0, outcome.stderr
+    return sorted((row["id"], row["gpu_hours"]) for row in outcome.rows("workloads"))
+
+
+def _sacct(name, delimiter, first, user="ann", count=3):
+    """Jobs of one GPU for one hour. The second and the last have that name."""
+    names = ["x", name, *["x"] * (count - 3), name]
+    rows = [
+        {"JobID": str(number), "User": user, "State": "COMPLETED", "Start": "2026-12-21T08:00:00"}
+        | {"End": "2026-12-21T09:00:00", "AllocTRES": "gres/gpu=1", "JobName": each}
+        for number, each in enumerate(names, 1)
+    ]
+    columns = [first, *(each for each in rows[0] if each != first)]
+    lines = [columns, *([row[each] for each in columns] for row in rows)]
+    return "".join(delimiter.join(line) + "\n" for line in lines)
+
+
+DAY = ("--since", "2026-12-21T00:00:00Z", "--until", "2026-12-22T00:00:00Z")
+THREE_JOBS = {
+    "a user with a domain": _sacct("50% done", ",", "User", "ann@uni.edu"),
+    "the same between blanks": _sacct("top10%", " ", "User", "ann@uni.edu"),
+    "@ as the delimiter": _sacct("c#", "@", "JobID"),
+    "a name like a prompt": _sacct("% used", "|", "JobName"),
+    "a line of json": _sacct('x\n{"lr": 1}', "|", "JobID"),
+    "a line of yaml": _sacct("x\napiVersion: v1", "|", "JobID"),
+    "a line of a script": _sacct("x\necho jobid user", "|", "JobID"),
+    "lines like those of -M": _sacct("x\nCLUSTER: a\nCLUSTER: b", "|", "JobID"),
+    "an open bracket": _sacct("x[0,1)", ",", "JobName"),
+    "the header in the title": "# sacct -o JobID,User,State,Start,End,AllocTRES,JobName\n"
+    + _sacct("x", ",", "JobID"),
+    "asides": "$ date\nMon Dec 21 2026\n$ sacct -V\nslurm 24.05.1\n$ sacct\n"
+    + _sacct("x", "|", "JobID"),
+}
+
+
+@pytest.mark.parametrize("name", THREE_JOBS)
+def test_odd_text_costs_no_job(ask, name):
+    outcome = ask("workloads", *DAY, saved=[THREE_JOBS[name]])
+    assert _listed(outcome) == [("1", 1), ("2", 1), ("3", 1)]
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        "ann@login:~/my logs$",
+        "ann@uni.edu@login:~$",
+        "ann@mac logs %",
+        "ann@login ~/logs (main)>",
+        "ann@login ~ $",
+        "root@login#",
+    ],
+)
+def test_prompts_of_several_shells(ask, prompt):
+    assert fleet(ask("free", saved=[f"{prompt} sinfo\n{SINFO}{prompt} "])) == FLEET
+
+
+@pytest.mark.parametrize(
+    "comment", ["x\napiVersion: v1", "x\necho jobid user", "redo StartTime=01/02/2026"]
+)
+def test_a_comment_in_scontrols_record_costs_no_job(ask, comment):
+    first = samples.SHOWN_JOBS.replace("Deadline=N/A", f"Deadline=N/A\n   Comment={comment}")
+    assert job(ask("job", "7", saved=[first + shown_job(8)])) == JOB
+
+
+@pytest.mark.parametrize("below", [samples.EXPORTER, '{"jobs": []}\n'], ids=["metrics", "json"])
+def test_short_output_is_not_the_title_of_what_follows(ask, below):
+    assert ask("free", saved=[NODES + below]).total("nodes") == FLEET
+
+
+def test_scontrols_config_may_end_a_joined_file(ask):
+    config = "Configuration data as of 2026-12-21T08:00:00\n\nSlurmctld(primary) at c is UP\n"
+    assert fleet(ask("free", saved=[JOINED["table, then records"] + config])) == FLEET
+
+
+def test_json_documents_above_a_prompt_are_all_read(ask):
+    text = "".join(json.dumps({"nodes": [each]}) + "\n" for each in samples.SLURM_NODES)
+    assert fleet(ask("free", saved=[text + "$ \n"])) == FLEET
+
+
+def test_rows_of_clusters_under_one_header_are_kept(ask):
+    header, first, second = SINFO.splitlines()
+    text = f"{header}\nCLUSTER: east\n{first}\nCLUSTER: west\n{second}\n"
+    assert fleet(ask("free", saved=[text])) == FLEET
+
+
+def test_a_mark_in_a_value_is_no_delimiter(ask):
+    (row,) = ask("job", "7", "--fields", "JobID,User", saved=["7 ann@uni.edu\n"]).rows("job")
+    assert row["owner"] == "ann@uni.edu"
+
+
+def test_a_value_shorter_than_another_of_its_column_is_whole(ask):
+    queue = "JOBID USER ST TRES_ALLOC\n7     ann  R  cpu=1,gres/gpu=2,a=1\n"
+    queue += "8     ann  R  cpu=1,mem=16G,node=1,gres/gpu=1\n"
+    assert ask("job", "7", saved=[queue]).rows("job")[0]["gpus"] == 2
+    nodes = "NODELIST|STATE|GRES|GRES_USED\na1|idle|gpu:t4|gpu:0\na2|idle|gpu:a100:4|gpu:0\n"
+    assert fleet(ask("free", saved=[nodes]))["free"] == 1 + 4

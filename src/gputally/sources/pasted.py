@@ -6,17 +6,28 @@ command's output to another's.
 
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from msgspec import Struct
 
 LINES_ABOVE_OUTPUT = 30  # How far down a title or a prompt may push it.
 
 _FENCE = "```"
+# A row can start with a user such as ann@uni.edu too, so only a path or one word may follow.
+_WORD = r"[^\s|,;@$#%>]"
+_LOGIN = (
+    rf"[\w.-]+(?:@[\w-]+\.[\w.-]+)?@\w{_WORD}*+"
+    rf"(?: [~/][^\n|$#%>]*| {_WORD}++ ?| ?)|[\w.@-]+:[~/][^\n|$#%>]*"
+)
 # `$ `, `ann@login:~$ `, `(base) [ann@login ~]$ `, `bash-5.1# `, `PS C:\> `; not a bare `#`.
+# No command is piped to a number: that is a row, whose first cell is a job's name.
 _PROMPT = (
-    r"(?:\([\w.-]+\) )?(?:[$%\u276f]|\[[\w.-]+@[^\]\n|]+\] ?[$#%]|[\w.-]+@[\w.-]+[^\n|$#%>]*[$#%>]"
-    r"|[a-z]*sh-[\d.]+[$#]|PS [^\n|>]*>)(?: [^\n]*)?"
+    rf"(?:\([\w.-]+\) )?(?:[$%\u276f]|\[[\w.-]+@[^\]\n|]+\] ?[$#%]|(?=\S+@)(?:{_LOGIN})[$#%>]"
+    r"|[a-z]*sh-[\d.]+[$#]|PS [^\n|>]*>)(?![^\n]*\|\d)(?: [^\n]*)?"
+)
+# Commands that only tell where and when the rest was printed.
+_ASIDE = re.compile(
+    r"[$#%>\u276f] (?:date|hostname|whoami|id|pwd|uname|module|\w+ (?:-V|--version))(?: [^;&|]*)?$"
 )
 _BREAK = re.compile(rf"^({_PROMPT}|{_FENCE}[\w-]* *)$", re.MULTILINE)
 _JSON_START = re.compile(r'^\{\s*"[^"\n]*"\s*:', re.MULTILINE)
@@ -38,12 +49,13 @@ def first_lines(text: str) -> list[str]:
     return text[:_HEAD_CHARACTERS].split("\n", LINES_ABOVE_OUTPUT)[:LINES_ABOVE_OUTPUT]
 
 
-def outputs_in(text: str) -> list[Output]:
+def outputs_in(text: str, is_title: Callable[[str], bool]) -> list[Output]:
+    """`is_title` tells words that may be passed over from another command's output."""
     return [
         Output(document, piece.is_prose)
         for piece in _between_prompts(text)
         if piece.text and not piece.text.isspace()
-        for document in _documents(_unindented(piece.text))
+        for document in _documents(_unindented(piece.text), is_title)
     ]
 
 
@@ -59,22 +71,28 @@ def _between_prompts(text: str) -> Iterator[Output]:
     for mark, below in zip(rest[::2], rest[1::2], strict=True):
         is_fence = mark.startswith(_FENCE)
         fenced ^= is_fence
-        yield Output(below, is_prose=is_fence and not fenced)
+        yield Output(below, is_prose=not fenced if is_fence else bool(_ASIDE.search(mark)))
 
 
 def _unindented(text: str) -> str:
     return textwrap.dedent(text) if text[:100].lstrip("\n").startswith((" ", "\t")) else text
 
 
-def _documents(text: str) -> list[str]:
+def _documents(text: str, is_title: Callable[[str], bool]) -> list[str]:
     """JSON, YAML and metrics without the title above them, and each document by itself."""
     head = "\n".join(first_lines(text))
-    if (start := _JSON_START.search(head)) and text[-100:].rstrip().endswith("}"):
+
+    def below_title(pattern: re.Pattern[str]) -> re.Match[str] | None:
+        # A job's name or comment can hold a line of any of them.
+        found = pattern.search(head)
+        return found if found and (not found.start() or is_title(head[: found.start()])) else None
+
+    if (start := below_title(_JSON_START)) and text[-100:].rstrip().endswith("}"):
         return _json_documents(_blanked(text, start.start()))
-    if start := _YAML_START.search(head):
+    if start := below_title(_YAML_START):
         titled = not _YAML_LINE.search(head, 0, start.start())
         return [_with_yaml_separators(_blanked(text, start.start()) if titled else text)]
-    if (start := _METRIC_START.search(head)) and not _SAMPLE_LIKE.search(head, 0, start.start()):
+    if (start := below_title(_METRIC_START)) and not _SAMPLE_LIKE.search(head, 0, start.start()):
         return [_blanked(text, start.start())]
     return [text]
 

@@ -48,14 +48,14 @@ def add_text(
     saved: Saved, text: str, origin: str, fields: str | None, saved_at: float
 ) -> list[str]:
     """Returns why parts of it could not be read."""
-    outputs = outputs_in(text)
+    outputs = outputs_in(text, _is_title)
     if not outputs:
         return [f"{origin} is empty. Save the command's output again."]
     expected = sum(not each.is_prose for each in outputs)
     failures = []
     for number, output in enumerate(outputs, 1):
         alone = expected <= 1 and (not output.is_prose or not expected)
-        name = origin if alone else f"{origin} (part {number})"
+        name = origin if alone and (expected or number == 1) else f"{origin} (part {number})"
         try:
             if recording := parse_recording(output.text, name):
                 saved.recordings.append(recording)
@@ -68,6 +68,13 @@ def add_text(
         except SourceError as error:
             failures.append(str(error))
     return failures
+
+
+def _is_title(text: str) -> bool:
+    try:
+        return not _recognize(text, "", None, words=True)
+    except SourceError:
+        return False
 
 
 def _recognize(text: str, origin: str, fields: str | None, *, words: bool) -> list[Reply]:

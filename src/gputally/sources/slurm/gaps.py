@@ -70,29 +70,35 @@ def blank_cut(columns: Columns, reply: Reply, remarks: Remarks, *, aligned: bool
             for row in rows:
                 cells[row] = ""
 
+    def widest(name: str) -> int:
+        """A value that is shorter than another of its column was not cut to the column's width."""
+        return max(map(len, columns.get(name, ())), default=0)
+
     if reply.kind == "sinfo":
-        blank("gres", lambda _, text: _ends_in_part(text), "gresused")
+        width = widest("gres")
+        blank("gres", lambda _, text: _ends_in_part(text, full=len(text) == width), "gresused")
         offered = columns.get("gres")
         blank("gresused", lambda row, text: _lacks(text, offered[row] if offered else ""))
     elif aligned and reply.kind == "history":
         for name in _MARKED_WHEN_CUT:
             blank(name, lambda _, text: text.endswith("+"))
     elif aligned:  # squeue cuts without a mark.
-        blank("alloctres", lambda _, text: len(text) == _USUAL_WIDTH)
-        widest = max(map(len, columns.get("user", ())), default=0)
-        if widest == _USUAL_USER_WIDTH and "NODELIST(REASON)" in reply.details["fields"]:
+        if widest("alloctres") == _USUAL_WIDTH:
+            blank("alloctres", lambda _, text: len(text) == _USUAL_WIDTH)
+        width = widest("user")
+        if width == _USUAL_USER_WIDTH and "NODELIST(REASON)" in reply.details["fields"]:
             remarks.note(
-                f"{reply.origin} may have user names cut to {widest} characters. {remedy(reply)}"
+                f"{reply.origin} may have user names cut to {width} characters. {remedy(reply)}"
             )
 
 
-def _ends_in_part(gres: str) -> bool:
-    """`gpu:a100_3` and `gpu:2,sh`: sinfo gives each entry a count."""
+def _ends_in_part(gres: str, *, full: bool = True) -> bool:
+    """`gpu:a100_3` and `gpu:2,sh`, if they fill their column: few entries lack a count."""
     if gres.count("(") != gres.count(")") or gres.endswith("+"):
         return True
     last = gres.rpartition(",")[2]
     ours = any(name.startswith(last) or last.startswith(f"{name}:") for name in (GPU, *SHARED))
-    return ours and gres not in ("", GPU) and not _COUNTED.search(last)
+    return full and ours and gres not in ("", GPU) and not _COUNTED.search(last)
 
 
 def _lacks(used: str, offered: str) -> bool:

@@ -35,6 +35,7 @@ _SQUEUE_ONLY = frozenset(
         "username numnodes starttime name"
     ).split()
 )
+_KEYS = frozenset({"jobid", "jobidraw", "nodelist", "nodehost"})
 _COMMON = frozenset(
     (
         "user account partition state name start end elapsed elapsedraw alloctres nodelist "
@@ -68,17 +69,18 @@ def has_rows(text: str) -> bool:
 def _joined(text: str, origin: str, header: str | None) -> list[Reply]:
     """Several commands' output may share a file. `header` is the first one's, if it is a table."""
     pieces = _CLUSTER.split("\n" + text) if "CLUSTER: " in text else []
-    if len(set(pieces[1::2])) > 1:  # `-M all`. Ids and node names repeat between clusters.
+    # `-M all`. Ids and node names repeat between clusters.
+    if len(set(pieces[1::2])) > 1 and all(map(_starts_anew, pieces[2::2])):
         replies = _joined(pieces[0], origin, None)
         for cluster, piece in zip(pieces[1::2], pieces[2::2], strict=True):
             for reply in _joined(piece, f"{origin} (cluster {cluster})", None):
                 reply.cluster = cluster
                 replies.append(reply)
         return replies
-    start = text.index(header) if header else 0
+    start = _line_start(text, header) if header else 0
     cuts = [(0, header)]
     for found in _MAYBE_HEADER.finditer(text, start):
-        if found[1] != cuts[-1][1] and _header(found[1]):
+        if found[1] != cuts[-1][1] and _is_later_header(found[1]):
             cuts.append((found.start(1), found[1]))
     replies = []
     for (start, its_header), (end, _) in pairwise([*cuts, (len(text), None)]):
@@ -87,14 +89,33 @@ def _joined(text: str, origin: str, header: str | None) -> list[Reply]:
     return replies
 
 
+def _starts_anew(text: str) -> bool:
+    lines = first_lines(text)
+    return not text.strip() or any(x.startswith(tuple(_SHOWN)) or _header(x) for x in lines)
+
+
+def _line_start(text: str, line: str) -> int:
+    """A title can quote the header, as the command's option."""
+    found = re.search(rf"^{re.escape(line)}", text, re.MULTILINE)
+    return found.start() if found else 0
+
+
+def _is_later_header(line: str) -> bool:
+    """A job's comment or command line can hold a script, with lines such as `echo jobid user`."""
+    if not (details := _header(line)):
+        return False
+    first = details["fields"].partition(",")[0]
+    return first.strip('"')[:1].isupper() or column_names([first])[0] in _COMMON | _KEYS
+
+
 def _table_and_records(text: str, origin: str, header: str | None) -> list[Reply]:
     if header is None:
         return _records(text, origin)
-    at = text.index(header)
+    at = _line_start(text, header)
     details = (_header(header) or {}) | {"skip": str(text.count("\n", 0, at) + 1)}
     # A job's name can imitate the start of a record, but not the end of the whole output.
     last = text[-200_000:].rstrip().rpartition("\n")[2]
-    ends_shown = last.startswith(tuple(_SHOWN)) or re.match(r" +\w+ ?=", last)
+    ends_shown = last.startswith((*_SHOWN, "Slurmctld(")) or re.match(r" +\w+ ?=", last)
     if ends_shown and (shown := _SHOWN_START.search(text, at)):
         cut = shown.start()
         return [_table(text[:cut], origin, details), *_records(text[cut:], origin)]
@@ -106,10 +127,9 @@ def _records(text: str, origin: str) -> list[Reply]:
     for piece in _SHOWN_START.split(text)[1:]:
         kind = next(kind for start, kind in _SHOWN.items() if piece.startswith(start))
         kinds[kind].append(piece)
-    texts = {kind: "".join(pieces) for kind, pieces in sorted(kinds.items())}
     return [
-        _reply(kind, with_iso_times(own, origin) if kind in _TIMED else own, origin)
-        for kind, own in texts.items()
+        _reply(kind, with_iso_times(own, origin) if kind in _TIMED else "".join(own), origin)
+        for kind, own in sorted(kinds.items())
     ]
 
 
@@ -166,11 +186,7 @@ def _header(line: str) -> dict[str, str] | None:
     names = set(column_names(written))
     # A pasted command line names the same fields, among its options.
     is_command = any(re.match(r"-|.*\b(?:sacct|squeue|sinfo)\b", cell) for cell in written)
-    if (
-        is_command
-        or not names & _COMMON
-        or not names & {"jobid", "jobidraw", "nodelist", "nodehost"}
-    ):
+    if is_command or not names & _COMMON or not names & _KEYS:
         return None
     # Neither a row, nor scontrol's `NodeName=a`, nor YAML's `nodeName: a`.
     if len(names) < 2 or any(re.search(r"^\d|=|:$", cell) for cell in written):
@@ -188,7 +204,9 @@ def _delimiter(line: str, columns: int | None) -> str:
         # GRES and TRES hold commas, so a comma is a delimiter only in a header or by exact count.
         if count and (mark != "," or (count + 1 == columns if columns else _is_header(line, mark))):
             return mark
-    # Any other --delimiter: the mark that Slurm's own values do not hold.
+    if len(line.split()) == columns:  # `a01 idle~`, `7 ann@uni.edu`.
+        return BLANKS
+    # Any other --delimiter: a mark that few of Slurm's own values hold.
     others = Counter(re.findall(r"[~^@#!&$]+", line))
     for mark, count in others.most_common(1):
         if count + 1 == columns or (count == columns if columns else _is_header(line, mark)):

@@ -39,14 +39,20 @@ def restore(columns: dict[str, list[str]], origin: str) -> None:
             columns[name] = [plain_count(text) if user else text for text, user in pairs]
 
 
-def with_iso_times(records: str, origin: str) -> str:
+def with_iso_times(records: list[str], origin: str) -> str:
     """In `scontrol show`'s records, a time with a blank in it would be read only up to there."""
-    odd = {found[2] for found in _SHOWN_TIME.finditer(records) if _is_odd_time(found[2])}
+    odd: set[str] = set()
+    for record in records:
+        written = [found[2] for found in _SHOWN_TIME.finditer(record)]
+        dated = [text for text in written if any(map(str.isdigit, text))]
+        if all(map(_is_odd_time, dated)):  # Otherwise the odd ones are in its name or comment.
+            odd.update(dated)
+    joined = "".join(records)
     day_first = _is_day_first(odd, origin)
     times = {text: iso_time(text, day_first=day_first).replace(" ", "_") for text in odd}
     if not times:
-        return records
-    return _SHOWN_TIME.sub(lambda found: found[1] + times.get(found[2], found[2]), records)
+        return joined
+    return _SHOWN_TIME.sub(lambda found: found[1] + times.get(found[2], found[2]), joined)
 
 
 def _convert(columns: dict[str, list[str]], name: str, converted: dict[str, str]) -> None:

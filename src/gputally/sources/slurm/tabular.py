@@ -306,11 +306,11 @@ def _lists_rejoined(line: str) -> list[str]:
     """With `--delimiter=,`, Slurm does not quote the commas of TRES and host lists."""
     cells: list[list[str]] = []
     keys: set[str] = set()
-    depth = 0
+    depth, paired = 0, line.count("[") == line.count("]")  # A job's name may leave one open.
     for part in line.split(","):
         key = found[0] if (found := _TRES_KEY.match(part)) else None
         # A key that comes again starts the next column's list.
-        joins = depth > 0 or (key and keys and key not in keys)
+        joins = (paired and depth > 0) or (key and keys and key not in keys)
         if joins:
             cells[-1].append(part)
         else:
