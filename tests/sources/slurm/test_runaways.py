@@ -34,3 +34,22 @@ def test_a_runaway_has_no_known_hours(ask):
     assert (row["state"], row["gpu_hours"]) == ("RUNAWAY", None)
     assert ask("workloads", *WINDOW, saved=saved).rows("workloads") == []
     assert ask("alerts", saved=saved).rows("findings") == []
+
+
+def test_a_task_that_squeue_lists_by_its_array_id_runs_and_counts_once(ask):
+    accounted = running(60).replace("JobID|", "JobID|JobIDRaw|").replace("\n7|", "\n7_0|8|")
+    queue = "JOBID|USER|ST|START_TIME|TIME|NODELIST|TRES_ALLOC\n"
+    queue += f"7_0|ann|R|{NOW - 10 * HOUR}|10:00:00|n1|gres/gpu=2\n"
+    rows = ask("job", "7_0", saved=[accounted, queue]).rows("job")
+    assert [(row["state"], row["gpu_hours"]) for row in rows] == [("RUNNING", 20)]
+
+
+def test_a_job_that_has_just_ended_is_no_runaway(ask):
+    done = ask("ledger", *WINDOW, saved=[running(60), node(), shown_job(7, state="COMPLETED")])
+    assert not any("runawayjobs" in each for each in done.json["notes"])
+
+
+def test_a_job_of_no_named_cluster_may_be_on_any(ask):
+    queue = "CLUSTER: east\nJOBID|USER|ST\n7|ann|R\n\nCLUSTER: west\nJOBID|USER|ST\n8|bob|R\n"
+    done = ask("job", "7", saved=[running(60), queue])
+    assert not any("runawayjobs" in each for each in done.json["notes"])

@@ -294,6 +294,11 @@ def _each_once(runs: list[Run]) -> list[Run]:
 
 def _joined(accounted: list[Run], queued: list[Run]) -> list[Run]:
     """The controller is ahead of the database on jobs that wait or run, and knows their indexes."""
+    # squeue's own layout has only 7_0, and not the number of that task.
+    unnumbered = {(run.id, run.cluster): run for run in queued if not run.raw_id.isdecimal()}
+    for run in accounted if unnumbered else ():
+        if same := unnumbered.get((run.id, run.cluster)) or unnumbered.get((run.id, None)):
+            same.raw_id = run.raw_id
     current = {(run.raw_id, run.cluster) for run in queued if run.phase is not Phase.ENDED}
     kept = [
         run
