@@ -4,6 +4,7 @@ import pytest
 
 from gputally.model.pseudonyms import Pseudonyms
 from gputally.model.window import Window
+from gputally.sources.telemetry.settings import MappedMetric
 from tests.analysis.simulated import HOUR, T0, Fleet, job
 from tests.labs.prometheus import exposition, series
 
@@ -91,3 +92,11 @@ def test_its_scrape_is_whole_without_a_last_newline(ask, exporter):
     outcome = ask("gpus", "--scrape", exporter.url)
     [row] = outcome.rows("cards")
     assert (outcome.status, row["util_pct"], row["power_watts"]) == (0, 25, 200)
+
+
+def test_a_site_that_mapped_it_by_hand_has_each_card_once():
+    mapped = {"xpum_engine_ratio": MappedMetric(reading="util_pct", unit="ratio")}
+    fleet = Fleet(
+        at("xpum_engine_ratio", MAX, 0.8), at("xpum_power_watts", MAX, 200), metrics=mapped
+    )
+    assert fleet.card["util_pct"] == 80

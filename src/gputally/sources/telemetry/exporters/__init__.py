@@ -24,7 +24,7 @@ class Tables:
         self.node_labels = tuple(filter(None, [settings.labels.get("node")]))
         self.by_name: dict[str, tuple[Exporter, Metric]] = {}
         own = Exporter(name="this site's exporter", metrics=settings.mapped_metrics())
-        for table in (*known_exporters(), own):
+        for table in (*(each for each in known_exporters() if not _yields_to(each, own)), own):
             exporter = replace(table, labels=_with_site_labels(table.labels, settings.labels))
             prefix = getattr(settings, table.prefix_setting) if table.prefix_setting else ""
             for name, metric in {**table.metrics, **prefixed(prefix, table.metrics)}.items():
@@ -54,6 +54,15 @@ class Tables:
 
 def readings_of(metric: Metric) -> list[Reading]:
     return [metric.reading] if metric.reading else list((metric.variants or {}).values())
+
+
+def _yields_to(table: Exporter, own: Exporter) -> bool:
+    """Whether the site has mapped this exporter itself, and so knows its cards by other ids.
+
+    Read both ways, each card would count twice.
+    """
+    families = {name.partition("_")[0] for name in table.metrics}
+    return table.ids_repeat and any(name.partition("_")[0] in families for name in own.metrics)
 
 
 def _with_site_labels(usual: Labels, site: dict[str, str]) -> Labels:
