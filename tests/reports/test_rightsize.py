@@ -3,6 +3,9 @@ import math
 import pytest
 
 from tests.advice_text import CPU_ONLY, PRICES, SLICED, WHOLE, job, node, sacct
+from tests.analysis.simulated import reply
+from tests.labs import kube
+from tests.labs.prometheus import card, series
 from tests.slurm_text import HOUR, NOW
 
 # At 10%: the load at 36%, 0.92 * 0.36 ** 2.545, is 0.19 of that utilisation.
@@ -297,3 +300,21 @@ def test_the_store_gives_the_same_advice(advise, ask):
     )
     assert len(direct) == 4
     assert stored == [pytest.approx(row) for row in direct]
+
+
+def test_a_stored_workload_counts_whole_whoever_its_pods_name(ask):
+    start, objects, readings = NOW - 4 * HOUR, [], []
+    parent = {"apiVersion": "batch/v1", "kind": "Job", "name": "train", "uid": "j"}
+    for who, util, gib in (("ann", 0, 0), ("bob", 90, 50)):
+        times = {"started": start, "ended": start + 3 * HOUR}
+        pod = kube.pod(who, {kube.GPU: 1}, f"on-{who}", labels={"who": who}, **times)
+        pod["metadata"]["ownerReferences"] = [parent | {"controller": True}]
+        objects += [kube.node(f"on-{who}"), pod]
+        labels = card(f"on-{who}", 0, namespace="ml", pod=who, container="main")
+        for metric, value in {"GPU_UTIL": util, "FB_USED": gib * 1024, "FB_FREE": 9000}.items():
+            readings.append(series(f"DCGM_FI_DEV_{metric}", labels, start, [value] * 180, 60))
+    saved, config = [kube.as_list(*objects), reply(readings)], "kubernetes: {owner-keys: who}"
+    ask("collect", "--once", "--store", "s.db", "--cluster", "k", saved=saved, config=config)
+    for source, own in (([], saved), (["--store", "s.db"], [])):
+        (row,) = ask("job", "ml/ann", *source, saved=own, config=config).rows("advice")
+        assert row["advice"].startswith("Keep")  # Ann's pod alone would need no GPU.

@@ -139,10 +139,12 @@ def advisor_of(site: Site, runs: Sequence[Run], *, with_waits: bool) -> Advisor:
     last_seen = max((run.ended_at or site.now for run in started), default=site.now)
     if window and last_seen <= window.start:  # An old job is judged among those of its own time.
         window = Window(last_seen - site.settings.days * SECONDS_PER_DAY, last_seen)
+    # The pods of one workload may name different people.
+    everybodys = with_waits or any(run.container for run in started)
     query = RunQuery(
         window=window,
         clusters=tuple({run.cluster for run in started if run.cluster}),
-        owners=() if with_waits else tuple({run.owner for run in started if run.owner}),
+        owners=() if everybodys else tuple({run.owner for run in started if run.owner}),
     )
     return Advisor(Survey.around(site, query, started))
 
