@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from tests.analysis.simulated import HOUR, dev
+from tests.analysis.simulated import HOUR, dev, reply
 from tests.labs.kube import GPU, as_list, container, features, node, pod
 from tests.labs.prometheus import card, exposition, series
 from tests.labs.support import wait_until
@@ -156,6 +156,19 @@ def test_a_stored_summary_beats_telemetry_that_is_partial(gputally, prometheus, 
     rows = [gputally("job", id, *options, "-o", "json").rows("gpus")[0] for id in "12"]
     assert [(row["util_pct"], row["evidence"]) for row in rows] == [(80, "label"), (30, "summary")]
     assert "gives 30%" in " ".join(gputally("job", "1", *options).stdout.split())
+
+
+@pytest.mark.parametrize(("samples", "nodes"), [(240, {"n1": 3, "n2": 3}), (20, {"n[1-2]": 10})])
+def test_thin_readings_of_hosts_do_not_displace_accounting(ask, samples, nodes):
+    times = f"{START:.0f}|{END:.0f}|7200|n[1-2]|cpu=4,gres/gpu=2,mem=16G,node=2"
+    jobs = (
+        "JobID|User|State|Start|End|ElapsedRaw|NodeList|AllocTRES|TotalCPU|TRESUsageInTot\n"
+        f"1|ann|COMPLETED|{times}|04:00:00|\n1.0||COMPLETED|{times}|04:00:00|mem=10G\n"
+    )
+    labels = [{"jobid": "1", "instance": f"{name}:9306"} for name in ("n1", "n2")]
+    used = [series("cgroup_memory_rss_bytes", each, START, [3 * GIB] * samples) for each in labels]
+    rows = ask("job", "1", saved=[jobs, reply(used)]).rows("hosts")
+    assert {row["node"]: row["mem_peak_gib"] for row in rows} == nodes
 
 
 def test_a_workload_of_several_pods_over_time(gputally, prometheus, tmp_path):

@@ -156,7 +156,9 @@ def _better(
     hosts = measured.hosts
     if stored.hosts and not _is_cut(run, wish.window):
         by_node = {host.node: host for host in hosts}
-        hosts = hosts if stored.hosts[0].node is None and hosts else stored.hosts
+        # Accounting has one sum for all the nodes. Readings tell them apart, if there are enough.
+        enough = any(host.cpu_seconds is not None or host.mem_peak_gib for host in hosts)
+        hosts = hosts if stored.hosts[0].node is None and enough else stored.hosts
         hosts = tuple(
             replace(host, cpu_series=seen.cpu_series, mem_series=seen.mem_series)
             if (seen := by_node.get(host.node))
