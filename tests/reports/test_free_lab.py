@@ -1,6 +1,7 @@
 """`free`, `job` and `record` on a real Slurm."""
 
 import shlex
+import time
 
 import pytest
 
@@ -210,3 +211,13 @@ def test_private_jobs_are_counted_but_not_named(lab, slurm):
         assert nodes_of(lab("free"))["a01", "a100"] == ((4, 3, 1, 0, 0), {(None, None, 3)})
     finally:
         slurm.shell("sed -i /^PrivateData/d $SLURM_CONF; scontrol reconfigure")
+
+
+def test_a_windows_mean_puts_a_running_jobs_gpus_on_their_own_nodes(busy):
+    """Job 7 has two cards of a01 and one of h01. Accounting has only their sum."""
+    window = ["--since", "1h", "--until", str(int(time.time()) - 1), "-o", "json"]
+    a01, h01 = (
+        next(row["requested"] for row in rows if row["id"] == "7")
+        for rows in (busy("nodes", "--node", n, *window).rows("workloads") for n in ("a01", "h01"))
+    )
+    assert a01 == pytest.approx(2 * h01)

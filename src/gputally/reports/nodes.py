@@ -21,8 +21,9 @@ from gputally.analysis.occupancy import (
 from gputally.analysis.workloads import on_node, part_of
 from gputally.config.decode import nearest
 from gputally.model.errors import SourceError, UsageError
-from gputally.model.fleet import Node
+from gputally.model.fleet import Node, Snapshot
 from gputally.model.hostlist import natural_key
+from gputally.model.identity import identity, updated
 from gputally.model.report import Column, Kind, Report, Row, Table
 from gputally.model.runs import Phase, Run
 from gputally.model.scheduler import RunQuery
@@ -46,7 +47,7 @@ def nodes_report(site: Site, group: str | None, node_name: str | None) -> Report
     nodes = _chosen(site, every, group, node_name)
     averaged, window = site.window_given, site.window
     if averaged:
-        runs = site.history(RunQuery(window=window))
+        runs = _as_placed(site.history(RunQuery(window=window)), snapshots)
         site.remarks.note("Nodes and their capacity are today's; the rest is the window's mean.")
     else:
         runs = [run for each in snapshots for run in each.runs or ()]
@@ -97,6 +98,15 @@ def nodes_report(site: Site, group: str | None, node_name: str | None) -> Report
         window=window if averaged else None,
         main_table="workloads" if node_name else "nodes" if group else "groups",
     )
+
+
+def _as_placed(history: list[Run], snapshots: list[Snapshot]) -> list[Run]:
+    """Accounting has a job's total. Only the controller knows its GPUs on each node."""
+    now = {(run.cluster, identity(run)): run for each in snapshots for run in each.runs or ()}
+    return [
+        updated(known, run) if (known := now.get((run.cluster, identity(run)))) else run
+        for run in history
+    ]
 
 
 def _chosen(site: Site, nodes: list[Located], group: str | None, name: str | None) -> list[Located]:

@@ -51,6 +51,7 @@ Call = Callable[[], Reply]
 
 class Fetcher(Protocol):
     live: bool
+    has_whole_history: bool  # Otherwise a saved queue adds the jobs that it knows.
 
     @property
     def local_name(self) -> str | None: ...
@@ -84,6 +85,11 @@ class SavedSlurm:
         name = clusters[0] if len(clusters) == 1 and clusters != ("all",) else None
         self._replies = [replace(each, cluster=each.cluster or name) for each in replies]
         self._wanted = () if "all" in clusters else clusters
+        # A recording answers as the cluster did. Files given beside it may add jobs.
+        lists = [each for each in replies if each.kind in ("history", "queue", "jobs", "json")]
+        self.has_whole_history = any(each.kind == "history" for each in lists) and all(
+            each.details.get("exact") for each in lists
+        )
 
     def clusters(self) -> list[str | None]:
         names = [each.cluster for each in self._replies if each.kind in _SNAPSHOT_KINDS]
@@ -119,6 +125,7 @@ class SavedSlurm:
 
 class LiveSlurm:
     live = True
+    has_whole_history = True
 
     def __init__(self, commands: Commands, clusters: tuple[str, ...], remarks: Remarks) -> None:
         self._commands = commands

@@ -71,8 +71,9 @@ class Slurm:
 
     def history(self, query: RunQuery) -> list[Run]:
         runs = self._accounted(self._fetcher.history(query))
-        if not self._fetcher.live:
+        if not self._fetcher.has_whole_history:
             runs = _joined(runs, self._queued(""))
+        if not self._fetcher.live:
             runs = self._of_clusters(runs, query.clusters or self._chosen)
         if query.window and not self._fetcher.live:
             runs = [run for run in runs if _overlaps(run, query.window)]
