@@ -336,6 +336,7 @@ class TestHosts:
         )
         [host] = fleet.usages(job())[0].hosts
         assert (host.cpu_seconds, host.mem_peak_gib, host.mem_mean_gib) == (None, None, None)
+        assert host.mem_seen_gib == 1
 
     def test_s12_a_missing_job_label_is_named(self):
         fleet = Fleet(steady("cgroup_cpu_total_seconds", {"instance": "n1:9306"}, 5))

@@ -118,6 +118,15 @@ def test_shards_are_asked_for_by_number(advise):
     assert "--gres=shard:a100:2\n" in row["change"]
 
 
+def test_memory_is_not_cut_below_a_peak_that_few_samples_saw(ask):
+    brief = job(2, utils=[95], hours=1, more={"AdminComment": ""})
+    labels, start = {"jobid": "2", "instance": "n1:9306"}, NOW - 2 * HOUR
+    seen = series("cgroup_memory_rss_bytes", labels, start, [40 * 2**30] * 10)
+    saved = [sacct(job(1, utils=[95], start=NOW - 20 * HOUR, host_gib=8), brief), WHOLE]
+    for more, line in (([], "--mem=10G"), ([reply([seen])], "--mem=50G")):
+        assert line in only(ask("rightsize", "1", saved=saved + more, config=PRICES))["change"]
+
+
 def test_idle_gpus_cores_and_memory_are_given_back(advise):
     wasteful = job(1, utils=[95, 0, 0, 0], mems=[50, 0, 0, 0.4], cpus=32, cpu_pct=5, host_gib=8)
     row = only(advise(wasteful))

@@ -275,13 +275,15 @@ def _host_use(stay: Stay, node: str | None, sums: Sums) -> HostUse:
     whole, enough = len(run.nodes) <= 1, _LEAST_HOST_COVERAGE * seconds
     # A restarted container's cgroups overlap in time, and add up. Gaps are filled with the mean.
     cpus_used = cpu.weighted / min(seconds, cpu.seconds) if cpu.seconds >= enough else None
-    peak = memory.peak if memory.seconds >= enough else None
+    seen = None if memory.peak is None else memory.peak + (shared.peak or 0)
+    peak = seen if memory.seconds >= enough else None
     return HostUse(
         node=node,
         cpus=sums[Reading.CPUS_ALLOWED].peak or (run.cpus if whole else None),
         # Over the whole run, even if a window shows only a part: the two are divided later.
         cpu_seconds=None if cpus_used is None else cpus_used * (run.elapsed_seconds or seconds),
-        mem_peak_gib=None if peak is None else peak + (shared.peak or 0),
+        mem_peak_gib=peak,
+        mem_seen_gib=seen,
         mem_mean_gib=None if peak is None else (memory.mean or 0) + (shared.mean or 0),
         mem_total_gib=sums[Reading.HOST_MEM_ALLOWED_GIB].peak
         or (run.host_mem_gib if whole else None),

@@ -58,6 +58,7 @@ class HostUse(Struct, kw_only=True, gc=False):
     mem_mean_gib: float | None = None
     cpu_series: Series | None = None
     mem_series: Series | None = None
+    mem_seen_gib: float | None = None  # The highest sample, even of too few to stand for the run.
 
 
 class Usage(Struct, kw_only=True, gc=False):

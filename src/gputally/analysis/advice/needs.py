@@ -96,7 +96,7 @@ def needs_of(table: pl.DataFrame, window: Window | None, settings: AdviceSetting
         pl.col("^.*_(sum|weight)$", "weight", "inside").sum(),
         pl.col("cpus_used_seconds", "host_mem_peak_gib_seconds").sum(),
         pl.col("util_peak_pct", "fullness", "mem_total_gib", "mem_peak_gib", "working").max(),
-        pl.col("cpus_used", "host_mem_peak_gib", "out_of_memory").max(),
+        pl.col("cpus_used", "host_mem_seen_gib", "out_of_memory").max(),
         runs=pl.len(),
         longest_seconds=seconds.max(),
         doubt=pl.col("doubt").drop_nulls().last(),
@@ -122,7 +122,7 @@ def needs_of(table: pl.DataFrame, window: Window | None, settings: AdviceSetting
         host_mem_peak_gib=pl.when(
             pl.col("host_mem_peak_gib_seconds") >= enough,
             ~pl.col("out_of_memory").any().over(family),
-        ).then(pl.col("host_mem_peak_gib").max().over(family)),
+        ).then(pl.col("host_mem_seen_gib").max().over(family)),
     )
     frame = needs.select(Need.__struct_fields__).sort("row").collect()
     return [Need(*row) for row in frame.iter_rows()]

@@ -29,7 +29,7 @@ _OF_USAGE = {
     **dict.fromkeys(("doubt", "reported_model"), _TEXT),
     **dict.fromkeys(("coverage", "util_pct", "util_peak_pct", "power_watts"), _NUMBER),
     **dict.fromkeys(("mem_util_pct", "mem_peak_gib", "mem_total_gib", "working"), _NUMBER),
-    **dict.fromkeys(("cpus_used", "host_mem_peak_gib"), _NUMBER),
+    **dict.fromkeys(("cpus_used", "host_mem_peak_gib", "host_mem_seen_gib"), _NUMBER),
 }
 SCHEMA = _OF_RUN | _OF_USAGE
 # The store keeps the table under these names. Raise the number when a column changes its meaning.
@@ -127,6 +127,7 @@ def _of_usage(run: Run, usage: Usage) -> tuple[Any, ...]:
         figures.mem_total_gib,
         max(Counter(gpu.node for gpu in working).values()) if len(working) > 1 else len(working),
         *_of_hosts(run, usage, measured=figures.cpu_pct is not None),
+        max((each.mem_seen_gib or each.mem_peak_gib or 0 for each in usage.hosts), default=None),
     )
 
 
