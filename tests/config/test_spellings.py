@@ -89,7 +89,8 @@ def test_times():
     assert {parse_instant(each, counting_back_from=1797000000) for each in spellings} == {
         1796395200
     }
-    for text in ("3M", "7", "01/02/2026"):
+    assert parse_instant("3M", counting_back_from=1797000000) == 1797000000 - 180
+    for text in ("3 months", "7", "01/02/2026"):
         with pytest.raises(ValueError, match="write"):
             parse_instant(text, counting_back_from=1797000000)
 

@@ -25,8 +25,6 @@ class Window(Struct, frozen=True):
 def parse_instant(text: str, *, counting_back_from: float) -> float:
     """Read `now`, epoch seconds, an ISO date or time (local without a zone), or a duration."""
     text = text.strip()
-    if re.fullmatch(r"(?:\d|1[0-2]) ?M", text):
-        raise ValueError(f"{text!r} could be minutes or months; write {text[:-1]}m, or days: 30d")
     duration = re.sub(r"^now ?-| ago$", "", text.lower())  # As sacct and git take it.
     try:
         if duration == "now":
