@@ -55,6 +55,7 @@ def test_watch_reads_again_until_interrupted(tmp_path):
         ("help", 0, "Commands:"),
         ("help ledger", 0, "Where every GPU-hour went"),
         ("--since 1d ledger", 2, "Options follow the command"),
+        ("free --context lab --scheduler none", 1, "needs a scheduler"),
         ("free --json", 2, "Write -o json."),
         ("config check absent.yaml", 2, "absent.yaml"),
     ],
@@ -74,3 +75,8 @@ def test_the_ledger_is_grouped_in_a_schedulers_words_too(ask):
 def test_job_names_a_gpu_that_idled_beside_a_busy_one(ask, utils, told):
     notes = ask("job", "1", saved=[sacct(row(1, utils=utils))]).json["notes"]
     assert any("1 of this job's 2 GPUs did nothing" in each for each in notes) is told
+
+
+def test_a_preview_without_a_mail_says_so(ask):
+    notes = ask("alerts", "--preview", saved=[sacct(row(1, utils=(90,)))]).json["notes"]
+    assert any("nothing to preview" in each for each in notes)

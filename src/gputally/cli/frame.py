@@ -41,7 +41,7 @@ _COMMON: dict[str, dict[str, Any]] = {
     "--sort": {"metavar": "COLUMN", "help": "Order rows by it; -COLUMN is descending."},
 }
 COMMON_KEYS = tuple(flag[2:] for flag in _COMMON)
-_SHORT = {"--output": ["-o"]}
+_SPELLINGS = {"--output": ["-o", "--output"], "--cluster": ["--cluster", "--context"]}
 
 
 def read_config(path: str | None, options: dict[str, Any] | None = None) -> Config:
@@ -58,7 +58,7 @@ def common_options(body: Body) -> Body:
         return body(load, **arguments)
 
     for flag, details in reversed(_COMMON.items()):
-        click.option(*_SHORT.get(flag, []), flag, **details)(command)
+        click.option(*_SPELLINGS.get(flag, [flag]), **details)(command)
     return command
 
 

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 import click
 
-from gputally.model.errors import UsageError
-from gputally.model.hostlist import expand_hosts
+from gputally.model.hostlist import hosts_named
 
 nodes_option = click.option(
     "-w",
@@ -19,7 +18,4 @@ nodes_option = click.option(
 
 def hosts_in(host_lists: Sequence[str]) -> Sequence[str]:
     """The nodes that -w names. It is no click callback, so that --server is sent the short form."""
-    try:
-        return expand_hosts(",".join(host_lists))
-    except ValueError as error:
-        raise UsageError(f"-w: {error}. Write it like a01,h[01-04].") from None
+    return hosts_named(",".join(host_lists), "-w")

@@ -36,7 +36,7 @@ def live_account(site: Site, edges_of: Callable[[Window, Calendar], list[float]]
         window = Window(window.start, site.now)
     calendar = Calendar()
     edges = edges_of(window, calendar)
-    unseen = {each.name: _why_unseen(site, each, runs, window) for each, runs in found}
+    doubts = {each.name: _why_unseen(site, each, runs, window) for each, runs in found}
     facts = [
         Facts(
             cluster=sighting.name,
@@ -45,7 +45,7 @@ def live_account(site: Site, edges_of: Callable[[Window, Calendar], list[float]]
             spells=sighting.spells(window, site.remarks),
             nodes=sighting.snapshot.nodes if sighting.snapshot else [],
             stored_usage=sighting.scheduler.stored_usage,
-            everybodys=not unseen[sighting.name],
+            everybodys=not doubts[sighting.name],
         )
         for sighting, runs in found
     ]
@@ -61,6 +61,12 @@ def live_account(site: Site, edges_of: Callable[[Window, Calendar], list[float]]
     for drawing in drawings:
         books.extend(drawing.finish(calendar.edges(window, "hour")))
     without_nodes = {each.cluster for each in facts if not each.nodes and not each.spells}
+    # Saved accounting is taken as its user gave it, though one person's may be only a part.
+    taken = {each.name for each, _ in found if site.offline and each.scheduler.system == "slurm"}
+    for name in taken - without_nodes:
+        if doubts[name]:
+            site.remarks.note(f"Hours without a job in the input count as free. {doubts[name]}")
+    unseen = {name: why for name, why in doubts.items() if name not in taken}
     return Account(
         books=books,
         window=window,

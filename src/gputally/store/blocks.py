@@ -6,7 +6,7 @@ A row for each bucket would take ten times the space, and most of a pass's time 
 import io
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import cast
+from typing import Any, cast
 
 import msgspec
 import polars as pl
@@ -244,7 +244,8 @@ class Blocks:
             text: msgspec.json.decode(text, type=Holder) if text else None
             for text in names["holder"].unique()
         }
-        lookups = (by_id.__getitem__, _READINGS.__getitem__, holders.__getitem__, str)
+        lookups: list[Callable[[Any], Any]]
+        lookups = [by_id.__getitem__, _READINGS.__getitem__, holders.__getitem__, str]
         fields = (map(f, names[n].to_list()) for f, n in zip(lookups, CHANNEL, strict=True))
         channels = list(map(Channel, *fields))
         spans = _in_order(rows, heads.join(names, on=CHANNEL))

@@ -11,7 +11,8 @@ from gputally.reports.ledger import ledger_report
 from gputally.reports.site import Site
 from tests.collect.world import DAY, HOUR, T0, World, job, node, readings, stored
 from tests.labs.prometheus import card, series
-from tests.slurm_text import NOW, js1
+from tests.slurm_text import NOW, js1, row, sacct
+from tests.slurm_text import node as shown_node
 
 USE = ("held", "used", "unused", "unmeasured")
 
@@ -332,3 +333,9 @@ def test_demand_from_accounting_alone_counts_the_hours_in_which_nothing_ran(ask)
 
 def test_a_model_that_nobody_wanted_has_no_busiest_hour():
     assert [row["busiest"] for row in World().live().rows["demand"]] == [None]
+
+
+def test_one_persons_saved_jobs_keep_the_capacity_with_a_warning(ask):
+    done = ask("ledger", saved=[sacct(row(1, seconds=10 * HOUR)), shown_node(RealMemory=10**6)])
+    assert done.total("ledger")["free_hours"] == 30
+    assert any("Hours without a job in the input count as" in each for each in done.json["notes"])

@@ -64,5 +64,7 @@ def command(
     letters += [(offender.owner, letter) for _, offender, letter in mailing.letters]
     for owner, letter in letters if preview else ():
         click.echo(letter.shown(owner), err=True)
+    if preview and not letters:
+        site.remarks.note("Nobody would be mailed now, so there is nothing to preview.")
     report = alerts_report(site, alerts, [*mailing.outcomes, *outcomes])
     return enforced.added_to(report, alone=not judged) if enforced else report
