@@ -72,7 +72,8 @@ def copy_back(file: Path) -> None:
                     "since",
                 ),
             ):
-                own = f"{last_day} {'>' if table == 'runs' else '>='} {T0}"
+                ended = f"until > {T0} AND until <= {T0 + DAY}"
+                own = ended if table == "runs" else f"{last_day} >= {T0}"
                 scope = f"cluster_id = {cluster.id} AND {own}"
                 database.run(f"INSERT INTO {table} SELECT {columns} FROM {table} WHERE {scope}")
         cluster.state.first_at = T0 - DAYS * DAY
