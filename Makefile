@@ -2,21 +2,31 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Each starts lab servers of its own, and spends part of its time waiting for them.
 WORKERS ?= 3
-BENCHMARKS ?= free alert parity telemetry health kubernetes collect stored_alert ledger web advice
+BENCHMARKS ?= free alert parity telemetry health kubernetes collect stored_alert ledger web advice \
+	scale free_scale
 
-.PHONY: demo test lint bench labs
+.PHONY: demo test pytest lint style types bench labs
 
 demo: .venv/installed
 	@$(BIN)/gputally demo
 
-test: lint labs
-	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile
+# The servers are installed beside the Python packages, and types are checked beside the tests.
+test:
+	@$(MAKE) --no-print-directory --jobs 2 pytest types
 
-lint: .venv/installed-dev
+# tests/labs/order.py makes the groups, and puts the slowest first.
+pytest: style labs
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder --durations 15
+
+lint: style types
+
+style: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/lint-imports
+
+types: .venv/installed-dev
+	nice $(BIN)/mypy
+	nice $(BIN)/lint-imports
 
 bench: .venv/installed-dev labs
 	@status=0; for name in $(BENCHMARKS); do $(BIN)/python -m bench.$$name || status=1; done; exit $$status

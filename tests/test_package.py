@@ -3,17 +3,26 @@
 import os
 import subprocess
 import sys
+import tomllib
 import urllib.request
 from pathlib import Path
 
-import click
 import pytest
 
 from gputally.cli.main import program
+from gputally.cli.reference import leaves
 from tests.labs.support import free_port, wait_until
+from tests.manual import README, ROOT, commands_in
 from tests.slurm_text import PAGE_ENTRY, node, row, sacct
 
-ROOT = Path(__file__).parent.parent
+# `gputally demo`, but collecting two days and not thirty: tests/demo/ has the whole month.
+SHORT_DEMO = """
+from gputally.collect.collector import Collector
+whole = Collector.run_once
+Collector.run_once = lambda self, sources, since: whole(self, sources, since=since + 28 * 86400)
+from gputally.cli.main import main
+main()
+"""
 
 
 def pip(*arguments, python=sys.executable):
@@ -21,47 +30,46 @@ def pip(*arguments, python=sys.executable):
     subprocess.run(command, check=True)
 
 
-def new_venv(folder):
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
-    return folder / "bin/python"
-
-
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
-    """Offline, from a folder of wheels."""
+    """By the README's own line, but offline, from a folder of wheels."""
     folder = tmp_path_factory.mktemp("package")
-    pip("wheel", "--wheel-dir", folder / "wheels", f"{ROOT}[server]")
-    offline = ["install", "--no-compile", "--no-index", "--find-links", folder / "wheels"]
-    python = new_venv(folder / "venv")
-    pip(*offline, "gputally", python=python)
-    return folder, python, offline
+    builders = tomllib.loads((ROOT / "pyproject.toml").read_text())["build-system"]["requires"]
+    pip("wheel", "--wheel-dir", folder / "wheels", f"{ROOT}[server]", "pip", *builders)
+    offline = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(folder / "wheels"), "PIP_COMPILE": "0"}
+    places = {f"PIPX_{name}": str(folder / name.lower()) for name in ("HOME", "BIN_DIR", "MAN_DIR")}
+    (line,) = [words for words in commands_in(README) if words[0] == "pipx"]
+    environment = os.environ | offline | places | {"PIPX_DEFAULT_BACKEND": "pip"}
+    subprocess.run([sys.executable, "-m", *line], cwd=ROOT, env=environment, check=True)
+    return folder / "home/venvs/gputally/bin/python", ["--no-index", "-f", folder / "wheels"]
 
 
-def run(python, *arguments, cwd):
-    command = [python.with_name("gputally"), *arguments]
-    return subprocess.run(command, cwd=cwd, env={"HOME": str(cwd)}, capture_output=True, text=True)
+def run(*command, cwd, **env):
+    env["HOME"] = str(cwd)
+    return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
 
 
 def test_the_core_install_and_then_the_server(installed, tmp_path):
-    _, python, offline = installed
+    python, offline = installed
+    script = python.with_name("gputally")
     for name, text in {"nodes": node(), "jobs": sacct(row(1)), "site.yaml": PAGE_ENTRY}.items():
         (tmp_path / name).write_text(text)
-    assert "4 of 4 GPUs free" in run(python, "free", "--from", "nodes", cwd=tmp_path).stdout
+    assert "4 of 4 GPUs free" in run(script, "free", "--from", "nodes", cwd=tmp_path).stdout
     alerts = run(
-        python, "alerts", "--preview", "--from", "jobs", "--config", "site.yaml", cwd=tmp_path
+        script, "alerts", "--preview", "--from", "jobs", "--config", "site.yaml", cwd=tmp_path
     )
     assert "Hello ann," in alerts.stderr
-    demo = run(python, "demo", "--no-serve", "--store", "demo.db", cwd=tmp_path)
+    demo = run(python, "-c", SHORT_DEMO, "demo", "--no-serve", "--store", "demo.db", cwd=tmp_path)
     assert (demo.returncode, "SIMULATED" in demo.stdout) == (0, True), demo.stderr
     for extra, arguments in (
         ("server", ["serve"]),
         ("postgres", ["ledger", "--store", "postgresql:///x"]),
     ):
-        assert f"gputally[{extra}]" in run(python, *arguments, cwd=tmp_path).stderr
+        assert f"gputally[{extra}]" in run(script, *arguments, cwd=tmp_path).stderr
 
-    pip(*offline, "gputally[server]", python=python)
+    pip("install", "--no-compile", *offline, "gputally[server]", python=python)
     port = free_port()
-    serve = [python.with_name("gputally"), "serve", "--store", "demo.db", "--port", str(port)]
+    serve = [script, "serve", "--store", "demo.db", "--port", str(port)]
     with subprocess.Popen(serve, cwd=tmp_path, env={"HOME": str(tmp_path)}) as server:
         try:
             assert b"imulated" in wait_until(lambda: page(port), "the server", seconds=60)
@@ -81,34 +89,26 @@ def test_a_git_url_gives_every_file_that_the_wheel_has(installed, tmp_path):
     """What is not committed, or is ignored, would be missing."""
     if not (ROOT / ".git").exists():
         pytest.skip("this is not a git checkout")
-    folder, _, offline = installed
-    python = new_venv(tmp_path / "venv")
-    pip("wheel", "--no-deps", "--wheel-dir", tmp_path / "git", f"git+{ROOT.as_uri()}")
-    pip(*offline, *(tmp_path / "git").glob("*.whl"), python=python)
+    python, offline = installed
+    cloned = tmp_path / "git"  # Only gputally goes here: what it needs is installed already.
+    pip("install", *offline, "--no-compile", "--no-deps", "-t", cloned, f"git+{ROOT.as_uri()}")
     (tmp_path / "nodes").write_text(node())
-    assert "4 of 4 GPUs free" in run(python, "free", "--from", "nodes", cwd=tmp_path).stdout
+    free = [python, "-m", "gputally", "free", "--from", "nodes"]
+    assert "4 of 4 GPUs free" in run(*free, cwd=tmp_path, PYTHONPATH=str(cloned)).stdout
     if os.environ.get("CI"):  # Elsewhere there may be work in progress.
-        assert files_in(tmp_path / "venv") == files_in(folder / "venv")
+        (whole,) = python.parents[1].glob("lib/*/site-packages/gputally")
+        assert files_in(cloned / "gputally") == files_in(whole)
 
 
-def files_in(venv):
-    (package,) = venv.glob("lib/*/site-packages/gputally")
+def files_in(package):
     return {
         file.relative_to(package) for file in package.rglob("*") if "__pycache__" not in file.parts
     }
 
 
-def leaves(group, path=()):
-    for name in group.list_commands(click.Context(group)):
-        command = group.get_command(click.Context(group), name)
-        yield from (
-            leaves(command, (*path, name)) if isinstance(command, click.Group) else [(*path, name)]
-        )
-
-
 def test_every_command_has_an_example(ask, capsys):
     lacking = []
-    for words in leaves(program):
+    for words in (name.split() for name, _ in leaves(program)):
         try:
             text = ask(*words, "--help", output=None).stdout
         except SystemExit:  # The drop-ins' parser leaves by itself.

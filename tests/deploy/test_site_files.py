@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from gputally.sources.telemetry.exporters.dcgm import DCGM
+from gputally.sources.telemetry.exporters.dcgm import EXPORTER as DCGM
 from tests.labs.support import require
 
 DEPLOY = Path(__file__).parents[2] / "deploy"

@@ -15,6 +15,16 @@ lacking() {
   [[ -z ${CI:-} ]] || exit 1
 }
 
+if [[ ! -x ${KUBE_LAB_BIN:-.labs/kube/bin}/helm ]]; then
+  if command -v micromamba >/dev/null; then
+    micromamba create --yes --quiet --prefix "$PWD/.labs/kube" --channel conda-forge \
+      kubernetes-server kubernetes-client kubernetes-helm etcd &
+    kubernetes=$!
+  else
+    lacking "Kubernetes is installed with micromamba, which is not on PATH; its tests will be skipped"
+  fi
+fi
+
 missing=()
 for package in "${packages[@]}"; do
   dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || missing+=("$package")
@@ -33,11 +43,4 @@ if ((${#missing[@]})); then
   fi
 fi
 
-if [[ ! -x ${KUBE_LAB_BIN:-.labs/kube/bin}/helm ]]; then
-  if command -v micromamba >/dev/null; then
-    micromamba create --yes --quiet --prefix "$PWD/.labs/kube" --channel conda-forge \
-      kubernetes-server kubernetes-client kubernetes-helm etcd
-  else
-    lacking "Kubernetes is installed with micromamba, which is not on PATH; its tests will be skipped"
-  fi
-fi
+[[ -z ${kubernetes:-} ]] || wait "$kubernetes"
