@@ -205,3 +205,9 @@ def test_filters(ask):
 def test_sinfo_states_that_take_no_jobs(ask, state):
     text = f"NODELIST|STATE|GRES|GRES_USED\nn1|{state}|gpu:4|gpu:0\n"
     assert ask("free", saved=[text]).total("nodes")["unavailable"] == 4
+
+
+def test_a_hyphen_inside_an_unknown_state_is_not_the_mark_for_planned(ask):
+    text = "NODELIST|STATE|GRES|GRES_USED\na1|out-of-order|gpu:4|gpu:0\na2|idle-|gpu:2|gpu:0\n"
+    outcome = ask("free", saved=[text])
+    assert (outcome.status, outcome.total("nodes")["total"]) == (3, 2)

@@ -66,7 +66,8 @@ KNOWN_STATES = frozenset(
 def state_flags(state: str) -> frozenset[str]:
     """From scontrol's `IDLE+DRAIN` or sinfo's `drng*`. Unknown words are kept."""
     flags = {_SINFO_WORDS.get(word, word) for word in re.findall("[A-Z_]+", state.upper())}
-    return frozenset(flags | {flag for mark, flag in _SINFO_MARKS.items() if mark in state})
+    marks = re.findall(r"\W(?!\w)", state)  # A mark ends a word.
+    return frozenset(flags | {_SINFO_MARKS[mark] for mark in marks if mark in _SINFO_MARKS})
 
 
 def parse_nodes(records: Iterable[Mapping[str, str]], origin: str, remarks: Remarks) -> list[Node]:
