@@ -7,7 +7,7 @@ from gputally.analysis.stays import Surroundings, stay_of
 from gputally.model.readings import Reading
 from gputally.model.remarks import Remarks
 from gputally.model.runs import Grant, Phase, Run
-from gputally.model.telemetry import Query
+from gputally.model.telemetry import Query, Span
 from gputally.reports.connect.telemetry import CleanedFeed
 from gputally.reports.gpus import device_rows
 from gputally.sources.telemetry.feed import ExporterFeed
@@ -81,7 +81,10 @@ class Fleet:
 
     def spans(self, reading: Reading):
         [chunk] = self.telemetry.history(Query(), None)
-        return {c: spans for c, spans in chunk.by_channel() if c.reading is reading}
+        found = {}
+        for place, *fields in chunk.spans.select("channel", *Span.__struct_fields__).iter_rows():
+            found.setdefault(chunk.channels[place], []).append(Span(*fields))
+        return {channel: spans for channel, spans in found.items() if channel.reading is reading}
 
     def usages(self, *runs, nodes=(), others=None, windows=None, through=None, series_window=None):
         now = T0 + 100 * HOUR

@@ -1,9 +1,10 @@
 """What counts as a reading. T and S numbers name cases that other tools got wrong."""
 
+from itertools import groupby
+
 import pytest
 from msgspec.structs import replace
 
-from gputally.analysis.buckets import join_equal
 from gputally.model.fleet import Node, Snapshot, Stock
 from gputally.model.readings import Reading
 from gputally.model.runs import Phase
@@ -177,9 +178,9 @@ def test_t14_t15_t17_each_xid_is_dated_by_its_first_sample():
         dev("XID_ERRORS", A | {"err_code": "31", "hpc_job": "2"}, [31] * 10, T0 + 600),
         dev("XID_ERRORS", A | {"err_code": "45"}, [45] * 10, T0 + 900),
     )
-    [chunk] = fleet.telemetry.history(Query(readings=frozenset({Reading.XID})), None)
-    [(_, spans)] = join_equal(chunk).by_channel()
-    assert [(span.start - T0, span.mean) for span in spans] == [(0, 0), (300, 31), (900, 45)]
+    [spans] = fleet.spans(Reading.XID).values()
+    firsts = [(next(same).start - T0, code) for code, same in groupby(spans, lambda s: s.mean)]
+    assert firsts == [(0, 0), (300, 31), (900, 45)]
 
 
 def test_t16_a_lost_cards_readings_end_with_its_last_sample():

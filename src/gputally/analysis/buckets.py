@@ -34,18 +34,6 @@ def to_buckets(
         after_cut = _start - pl.lit(last_cut) < pl.col("end") - _start
         # A run's first sample stays apart, since it also stands for the moments before it.
         begins |= (pl.lit(last_cut.fill_null(0)).diff() != 0) | after_cut.shift(1).fill_null(False)
-    return _joined(chunk, begins)
-
-
-def join_equal(chunk: Chunk) -> Chunk:
-    """Unbroken stretches of one value become one span: few, for flags, codes and error counts."""
-    low, peak = pl.col("low"), pl.col("peak")
-    changed = (low != peak) | (low != low.shift(1)) | (peak != peak.shift(1))
-    # The last sample of a series stands for one beat, which jitter can leave a little short.
-    return _joined(chunk, changed | (_start > pl.col("end").shift(1) + 1))
-
-
-def _joined(chunk: Chunk, begins: pl.Expr) -> Chunk:
     part = (begins | (_channel != _channel.shift(1))).fill_null(True).cum_sum()
     spans = (
         chunk.spans.with_columns(part=part.set_sorted(), weighted=pl.col("mean") * _seconds)

@@ -49,14 +49,6 @@ class Chunk(Struct, kw_only=True):
     # `channel` (UInt32, a place in `channels`), then Span's fields. Sorted by channel and start.
     spans: "pl.DataFrame"
 
-    def by_channel(self) -> Iterator[tuple[Channel, list[Span]]]:
-        """As Python objects: slow for raw samples, so see `analysis.buckets.join_equal` first."""
-        from itertools import groupby
-
-        rows = self.spans.select("channel", *Span.__struct_fields__).iter_rows()
-        for place, group in groupby(rows, key=lambda row: row[0]):
-            yield self.channels[place], [Span(*row[1:]) for row in group]
-
 
 class Latest(Struct, kw_only=True):
     devices: list[Device] = []
