@@ -3,12 +3,14 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 
 
 def is_address(name: str) -> bool:
     return ":" in name or re.fullmatch(r"[\d.]+", name) is not None
 
 
+@lru_cache(maxsize=2**16)
 def short_name(name: str) -> str:
     return name.lower() if is_address(name) else name.lower().partition(".")[0]
 

@@ -121,9 +121,11 @@ def _work() -> None:
 
     threading.Thread(target=listen, daemon=True).start()
     _outcome(tasks.get())
+    gc.freeze()
     while True:
         results.write(pickle.dumps(_outcome(tasks.get())))
         results.flush()
+        gc.collect()  # Now, so that it does not fall due while a reader waits.
 
 
 if __name__ == "__main__":
