@@ -35,6 +35,13 @@ def test_the_report(shield, smtp):
     assert smtp.messages == []
 
 
+def test_a_list_of_ids_is_not_cut_like_a_long_name(ask):
+    ids = [str(10_000_000 + n) for n in range(500)]
+    config = PAGE_ENTRY + "  max_num_jobid_admin: 999\n"
+    outcome = ask("shield", ALERT, saved=[sacct(*map(row, ids))], config=config, output=None)
+    assert ",".join(ids) in outcome.stdout
+
+
 def test_mail_and_its_history(shield):
     assert "No mail has been logged" in shield(ALERT, "--check").stdout
     assert shield(ALERT, "--email").stdout.count("1 (0)") == 2

@@ -104,8 +104,9 @@ def _framed(
         ]
     numeric = [each.numeric and not two_lines for each in shown]
     tops, bottoms = ([pair[n].center(max(map(len, pair))) for pair in halves] for n in (0, 1))
-    top, *body = centred_table(tops, cells, numeric)
-    header = [top, centred_table(bottoms, cells, numeric)[0]] if two_lines else [top]
+    lists = [place for place, each in enumerate(shown) if each is columns.JOB_IDS]
+    top, *body = centred_table(tops, cells, numeric, lists)
+    header = [top, centred_table(bottoms, cells, numeric, lists)[0]] if two_lines else [top]
     width = max(len(top), len(title))
     for cut in reversed(cuts):
         body.insert(cut, ("- " * width)[:width])

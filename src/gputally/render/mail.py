@@ -1,7 +1,7 @@
 """A notice as a mail: the template filled in, as text and as HTML."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from html import escape, unescape
 
 from msgspec import Struct
@@ -56,12 +56,16 @@ def digest(greeting: str, letters: Sequence[Letter]) -> Letter:
 
 
 def centred_table(
-    headings: Sequence[str], rows: Sequence[Sequence[str]], numeric: Sequence[bool]
+    headings: Sequence[str],
+    rows: Sequence[Sequence[str]],
+    numeric: Sequence[bool],
+    uncut: Collection[int] = (),
 ) -> list[str]:
     """Job Defense Shield's layout: cells aligned right, and then centred under their heading."""
     columns = []
     for place, heading in enumerate(headings):
-        cells = [name_text(row[place]) for row in rows]
+        show = printable if place in uncut else name_text
+        cells = [show(row[place]) for row in rows]
         widest = max(map(len, cells), default=0)
         texts = [" " * numeric[place] + heading, *(cell.rjust(widest) for cell in cells)]
         width = max(map(len, texts))
