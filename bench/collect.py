@@ -83,7 +83,7 @@ def main() -> bool:
         print(f"One pass over {options.gpus:,} GPUs, {len(jobs):,} jobs, {len(METRICS)} metrics")
         print(f"  the first 26 minutes took {backfill.seconds:.0f} s, {backfill.peak_mib:.0f} MiB")
         bare = f"from bench.collect import floor; floor({server.url!r}, {before - LATE}, {until})"
-        afresh = ["sh", "-c", 'cp before.db store.db && exec "$@"', "sh"]
+        afresh = ["sh", "-c", 'rm -f store.db* && cp before.db store.db && exec "$@"', "sh"]
         ours, fetching = compare(
             {
                 "gputally collect --once": [*afresh, *collect(until, "store.db")],

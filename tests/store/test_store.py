@@ -19,6 +19,7 @@ from gputally.store import store as store_module
 from gputally.store.leases import LeaseLostError, Leases
 from gputally.store.store import FORMATS, Store
 from tests.collect.world import HOUR, T0, stored
+from tests.slurm_text import NOW, row, sacct
 from tests.store.fixtures import make
 
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -175,6 +176,15 @@ def test_a_user_who_cannot_write_the_store_can_read_it(gputally, filled):
     window = ("--since", str(T0), "--until", str(T0 + 72 * HOUR), "--scheduler", "none")
     done = gputally("ledger", "--store", filled, *window, "-o", "json", prefix=prefix)
     assert done.total("ledger")["held_hours"] == 62
+
+
+def test_the_file_alone_is_whole_once_the_collector_has_ended(gputally, tmp_path):
+    (tmp_path / "jobs.txt").write_text(sacct(row(1, seconds=30 * HOUR)))
+    gputally("collect", "--once", "--from", "jobs.txt", "--store", "store.db")
+    assert [each.name for each in tmp_path.glob("store.db*")] == ["store.db"]
+    window = ("--since", str(NOW - 48 * HOUR), "--until", str(NOW))
+    done = gputally("ledger", "--store", "store.db", *window, "-o", "json")
+    assert done.total("ledger")["held_hours"] == 30
 
 
 def test_a_cluster_that_is_not_in_the_store_is_named(ask, filled):

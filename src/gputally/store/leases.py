@@ -66,7 +66,8 @@ class Leases:
                     own.run(f"{self._renewal} WHERE lease_holder = ?", (self._seconds, self._name))
             own.close()
 
-        threading.Thread(target=renew, daemon=True).start()
+        renewer = threading.Thread(target=renew, daemon=True)
+        renewer.start()
         try:
             yield
         finally:
@@ -75,6 +76,9 @@ class Leases:
                 self._database.run(
                     "UPDATE clusters SET lease_holder = NULL WHERE lease_holder = ?", (self._name,)
                 )
+            renewer.join(timeout=1)
+            # The last to close moves SQLite's log into the file, which people may then copy.
+            self._database.close()
 
 
 def lease_of(database: Database, cluster: Cluster) -> tuple[str | None, float]:
