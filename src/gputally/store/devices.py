@@ -20,13 +20,14 @@ class Devices:
     def __init__(self, store: Store, cluster: Cluster) -> None:
         self._store = store
         self._cluster = cluster
-        joined = store.database.joined("'[' || id || ',' || shelf || ',' || document || ']'")
-        text = store.database.value(
-            f"SELECT {joined} FROM devices WHERE cluster_id = ?", (cluster.id,)
+        rows = store.database.rows(
+            "SELECT id, shelf, document FROM devices WHERE cluster_id = ?", (cluster.id,)
         )
-        rows = store.decode(f"[{text or ''}]", tuple[tuple[int, int, Device], ...], frozen=True)
-        self.by_id = {number: device for number, _, device in rows}
-        self.shelves = {number: shelf for number, shelf, _ in rows}
+        devices = store.decode(f"[{','.join(row[2] for row in rows)}]", list[Device])
+        self.by_id: dict[int, Device] = {
+            row[0]: each for row, each in zip(rows, devices, strict=True)
+        }
+        self.shelves: dict[int, int] = {row[0]: row[1] for row in rows}
         self._matches: dict[Query, list[int] | None] = {}
 
     def register(

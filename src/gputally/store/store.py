@@ -1,8 +1,8 @@
 """Opening a store, and what it knows of itself and of its clusters."""
 
 import socket
-from functools import cached_property, lru_cache
-from typing import Any, TypeVar, cast
+from functools import cached_property
+from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -19,7 +19,6 @@ T = TypeVar("T")
 FORMATS = ("1",)
 NO_SCHEDULER = "none"  # The system of a cluster of which only telemetry is collected.
 _ID_BITS = 40
-_decode_once: Any = lru_cache(maxsize=8)(msgspec.json.decode)
 
 
 class State(Struct, kw_only=True):
@@ -174,11 +173,9 @@ class Store:
         )
         return int(last or first) + 1
 
-    def decode(self, document: str | bytes, kind: type[T], *, frozen: bool = False) -> T:
-        """What is `frozen` cannot be changed, so readers of the same text share one result."""
+    def decode(self, document: str | bytes, kind: type[T]) -> T:
         try:
-            decode = _decode_once if frozen else msgspec.json.decode
-            return cast(T, decode(document, type=kind))
+            return msgspec.json.decode(document, type=kind)
         except msgspec.DecodeError as error:
             raise StoreError(
                 f"The store {self.place} is damaged: {error}. Restore a backup, or collect into a "
