@@ -16,7 +16,7 @@ from gputally.store.database import Database, StoreError, is_networked
 T = TypeVar("T")
 
 # Alembic's revisions, oldest first.
-FORMATS = ("1", "2")
+FORMATS = ("1", "2", "3")
 NO_SCHEDULER = "none"  # The system of a cluster of which only telemetry is collected.
 _ID_BITS = 40
 
@@ -137,6 +137,10 @@ class Store:
             f"{self.place} holds another program's tables. It was not touched. Give --store an "
             "empty database or a new file."
         )
+
+    def has(self, table: str) -> bool:
+        """A store that is only read is not migrated, and may lack a newer format's tables."""
+        return table in self.database.tables()
 
     @cached_property
     def facts(self) -> dict[str, str]:
