@@ -2,8 +2,9 @@
 
     python -m bench.predictor FOLDER
 
-FOLDER holds miso-mig/slices.csv and zeus-gpu-models/summary_power_*.csv; docs/predictor.md says
-where they come from. The constants printed last belong in reports/rightsize/predictor.py.
+FOLDER holds miso-mig/slices.csv and zeus-gpu-models/summary_power_*.csv;
+docs/reference/predictor.md says where they come from. The constants printed last belong in
+reports/rightsize/predictor.py.
 """
 
 import csv

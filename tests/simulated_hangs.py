@@ -1,6 +1,6 @@
 """Simulated runs that hang, or only look so, with noise and gaps. None of it was recorded.
 
-The levels come from public bug reports (docs/hung-jobs.md), and not from the detector's limits.
+The levels come from public bug reports (docs/reference/hung-jobs.md), not the detector's limits.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""Past each limit on input comes a quick refusal, and docs/limits.md states the code's figures."""
+"""Past each limit on input comes a quick refusal, and the manual states the code's figures."""
 
 import gzip
 import io
@@ -18,7 +18,7 @@ from tests.saved_samples import KUBE_YAML
 from tests.slurm_text import node, row, sacct
 
 MIB = 2**20
-PAGE = Path(__file__).parents[1] / "docs/limits.md"
+PAGE = Path(__file__).parents[1] / "docs/reference/limits.md"
 _FACTORS = {"KiB": 2**10, "MiB": MIB, "GiB": 2**30}
 
 BOMB = gzip.compress(b" " * MIB) * 5000  # Members may follow one another: 5 GB from 5 MB.

@@ -1,4 +1,4 @@
-# The rights that `gputally alerts --enforce` needs beyond reading. See docs/enforcement.md.
+# The rights that `gputally alerts --enforce` needs beyond reading. See docs/reference/enforcement.md.
 #
 # Nothing here is bound, so applying it allows nothing yet. Bind a role in each namespace that opts
 # in, for the account that also has gputally's reading role:

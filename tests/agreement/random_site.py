@@ -5,8 +5,8 @@ Two things keep the true sums exact, so that the tests need next to no tolerance
 - Use changes, and exporters go down and come back, only at five-minute marks. A window may then
   cut a five-minute bucket anywhere.
 - A run starts early enough in a bucket for its first own sample to lie in it too. That sample
-  stands for the run's first 30 s (docs/telemetry.md), and so has their true value. No run starts
-  just before its exporter comes back, since that sample also bridges a missed scrape.
+  stands for the run's first 30 s (docs/reference/telemetry.md), and so has their true value. No run
+  starts just before its exporter comes back, since that sample also bridges a missed scrape.
 """
 
 import itertools

@@ -1,4 +1,4 @@
-"""The drop-ins beside the originals, on a real Slurm. docs/drop-ins.md lists what may differ.
+"""The drop-ins beside the originals, on real Slurm. docs/reference/drop-ins.md says what differs.
 
 The originals are GPL, and are kept beside the repository. They are only run: not even a traceback
 of theirs is shown.

@@ -12,8 +12,8 @@ from gputally.rules.rule import Judged, rule_type
 
 
 def test_the_reference_page_is_current():
-    page = Path(__file__).parents[2] / "docs/rules.md"
-    assert page.read_text() == reference(), "python -m gputally.rules.reference > docs/rules.md"
+    page = Path(__file__).parents[2] / "docs/reference/rules.md"
+    assert page.read_text() == reference(), f"python -m gputally.rules.reference > {page}"
 
 
 def test_every_name_of_job_defense_shield_is_offered():

@@ -28,7 +28,7 @@ def reference() -> str:
         _INTRODUCTION,
         _table("Command", index),
         "## Common options",
-        "Each is also a key of the [config](configuration.md), and a `GPUTALLY_*` variable.",
+        "Each is also a [config](reference/configuration.md) key, and a `GPUTALLY_*` variable.",
         _options(each for each in commands["job"].params if each.name in COMMON_KEYS),
     ]
     for name, command in commands.items():
@@ -49,7 +49,7 @@ def leaves(group: click.Group, path: str = "") -> Iterator[tuple[str, click.Comm
 
 def _section(name: str, command: click.Command) -> Iterator[str]:
     if not command.add_help_option:
-        yield f"{command.help}\nSee [Drop-ins](drop-ins.md), [Moving](moving.md) and its `--help`."
+        yield f"{command.help}\nSee [Drop-ins](reference/drop-ins.md) and its `--help`."
         return
     arguments = command.collect_usage_pieces(click.Context(command))
     yield f"`gputally {name} {' '.join(arguments)}`"

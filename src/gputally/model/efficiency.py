@@ -1,6 +1,6 @@
 """What limits a run, and what it could gain, from the means of its readings.
 
-The thresholds follow DCGM's guidance and KempnerPulse's classes; docs/efficiency.md lists them.
+The thresholds follow DCGM's guidance and KempnerPulse's classes: docs/reference/efficiency.md.
 """
 
 import polars as pl

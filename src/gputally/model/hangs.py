@@ -1,4 +1,4 @@
-"""A hang: a run's cards read busy, and do nothing. docs/hung-jobs.md has the method."""
+"""A hang: a run's cards read busy, and do nothing. docs/reference/hung-jobs.md has the method."""
 
 from msgspec import Struct
 

@@ -1,4 +1,4 @@
-"""Limits on input that several modules share. docs/limits.md lists these and all the others."""
+"""Limits on input that several modules share. docs/reference/limits.md lists them all."""
 
 MAX_FILE_BYTES = 4 * 2**30  # Saved input, unpacked.
 MAX_SIDE_FILE_BYTES = 16 * 2**20  # The config, and the files that it names.

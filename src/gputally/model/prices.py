@@ -10,7 +10,7 @@ from gputally.model.card_parts import part_of_card, vgpu_of
 from gputally.model.catalogue import find_model, mig_profile, name_words
 from gputally.model.units import Amount
 
-# USD for a card-hour, from public clouds' lists: see docs/ledger.md. The first match counts.
+# USD for a card-hour, from public clouds' lists (docs/reference/ledger.md). The first match counts.
 _LIST_PRICES = {
     "t4": 0.59,
     "v100": 0.79,

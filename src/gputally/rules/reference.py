@@ -1,4 +1,4 @@
-"""docs/rules.md, from the declarations: `python -m gputally.rules.reference > docs/rules.md`."""
+"""The manual's page of rules: `python -m gputally.rules.reference > docs/reference/rules.md`."""
 
 import ast
 import inspect

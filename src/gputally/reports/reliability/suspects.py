@@ -1,4 +1,4 @@
-"""Which nodes fail more than their peers by more than chance. docs/reliability.md has the method.
+"""Which nodes fail more than their peers by more than chance: docs/reference/reliability.md.
 
 A node's score is the log of a likelihood ratio: its own rate against that of its peers. Chance
 gives a score above S at most once in e^S times.

@@ -26,7 +26,7 @@ from gputally.rules.rule import Conditions, Fraction, Rule
 
 SAFE_ENTRY = """\
 # Warns the owners of jobs whose GPUs all sit idle. With --enforce it then stops those jobs.
-# Run it every few minutes, with `prometheus` set. See docs/enforcement.md.
+# Run it every few minutes, with `prometheus` set. See docs/reference/enforcement.md.
 cancel-zero-gpu-jobs:
   enabled: false
   sliding_warning_minutes: 60
