@@ -5,7 +5,7 @@ import time
 import pytest
 
 from gputally.cli.main import run
-from gputally.web.sitemap import PAGES
+from gputally.web.sitemap import MENU_PAGES
 from tests import slurm_text
 from tests.labs.browser import settled
 from tests.labs.prometheus import Prometheus, card, series
@@ -94,7 +94,7 @@ def test_from_the_overview_down_to_a_card(sign_in):
 def test_every_page_fits_a_phone_in_the_dark(sign_in):
     tab = sign_in(viewport={"width": 360, "height": 740}, color_scheme="dark")
     for path in [
-        *(page.path for page in PAGES.values() if page.menu),
+        *(page.path for page in MENU_PAGES),
         "job?id=7",
         "card?card=n1/0",
     ]:

@@ -24,7 +24,7 @@ from gputally.web.links import Links
 from gputally.web.refusal import NOT_SIGNED_IN, Refusal
 from gputally.web.service import ReportService
 from gputally.web.signin import Authenticator
-from gputally.web.sitemap import PAGES, SECTIONS, Page
+from gputally.web.sitemap import MENU, PAGES, Page
 from gputally.web.viewers import PUBLIC, Viewer
 from gputally.web.views import VIEWS
 
@@ -85,7 +85,8 @@ class Layout:
             "fields": self.fields(page) if page else [],
             "rules": _rule_names(service),
             "part": "part" in request.query_params,
-            "menu": {name: [each for each in open_pages if each.menu == name] for name in SECTIONS},
+            "menu": {name: [each for each in MENU[name] if each in open_pages] for name in MENU},
+            "tabs": _tabs(page, open_pages) if page else [],
             "open_pages": {each.path: each for each in open_pages},
             "clusters": service.clusters if open_pages else [],
             "simulated": service.simulated,
@@ -126,6 +127,11 @@ class Layout:
 
 
 _SIGNING_IN = ("/login", "/callback")
+
+
+def _tabs(page: Page, open_pages: list[Page]) -> list[Page]:
+    first = page.under if page.tab else page.path
+    return [each for each in open_pages if first == (each.under if each.tab else each.path)]
 
 
 def _minutes(seconds: float) -> str:

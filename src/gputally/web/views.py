@@ -20,7 +20,6 @@ class View(Struct, frozen=True, kw_only=True):
     of_others: tuple[str, ...] = ()
     # Options that pick people. Totals are then no longer everybody's, and may be withheld.
     picking: tuple[str, ...] = ()
-    menu: str | None = None  # Its entry in the menu, where it has no page of its own in sitemap.py.
     admin_only: bool = False
     heeds_exemptions: bool = False  # It is made anew as soon as one is given or ended.
 
@@ -48,15 +47,11 @@ _BY_COMMAND = {
     "alerts": View(shared=("reasons", "changes"), heeds_exemptions=True),
     "why": View(heeds_exemptions=True),
     "audit": View(addressed=("mails",), picking=("owner", "id"), heeds_exemptions=True),
-    "rightsize": View(
-        shared=("options", "reasons", "spare_nodes"),
-        picking=("owner", "group"),
-        menu="Right-sizing",
-    ),
-    "mig-plan": View(shared=("plan", "effect", "layouts", "changes"), menu="MIG plan"),
+    "rightsize": View(shared=("options", "reasons", "spare_nodes"), picking=("owner", "group")),
+    "mig-plan": View(shared=("plan", "effect", "layouts", "changes")),
     "whatif": View(shared=("scenarios", "changes", "curve"), heeds_exemptions=True),
-    "backtest": View(admin_only=True, menu="Backtest", heeds_exemptions=True),
-    "impact": View(shared=("rules",), menu="Impact"),
+    "backtest": View(admin_only=True, heeds_exemptions=True),
+    "impact": View(shared=("rules",)),
     "store status": View(admin_only=True),
     "doctor": View(admin_only=True),
 }
