@@ -25,7 +25,8 @@ settings.load_profile("quick")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--update-golden", action="store_true", help="Rewrite tests/golden/reports/.")
+    parser.addoption("--update-golden", action="store_true", help="Rewrite expected output.")
+    parser.addoption("--keep-demo", type=Path, help="Make the demo's store there, or reuse it.")
     parser.addoption("--sites", type=int, default=2, help="How many tests/agreement/ simulates.")
 
 

@@ -8,7 +8,6 @@ import subprocess
 import sys
 import time
 from contextlib import redirect_stdout
-from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -18,22 +17,8 @@ from gputally.demo import stories
 from gputally.demo.fleet import simulate
 from gputally.demo.habits import OWNERS
 from gputally.demo.kubernetes import pod_name
+from tests.demo.conftest import NOW
 
-NOW = 1_750_239_000  # A Wednesday morning.
-EXTRAS = "authlib fastapi highspy itsdangerous jinja2 numpy plotly psycopg pymysql uvicorn".split()
-# The core install, at a fixed time, on a machine where opening a connection is a crash.
-PROGRAM = f"""
-import sys, types
-sys.modules.update(dict.fromkeys({EXTRAS}))
-def refuse(event, details):
-    if event in ("socket.connect", "socket.bind", "socket.sendto"):
-        raise SystemError(event)
-sys.addaudithook(refuse)
-from gputally.cli.commands import demo
-demo.time = types.SimpleNamespace(time=lambda: {NOW})
-from gputally.cli.main import main
-main()
-"""
 # The command as `make demo` runs it, but on the store that the run above has filled.
 SERVING = """
 from gputally.cli import demo_site
@@ -41,31 +26,6 @@ demo_site.build_site = lambda *_: "demo.db.d/config.yaml"
 from gputally.cli.main import main
 main()
 """
-
-
-@pytest.fixture(scope="module")
-def demo(tmp_path_factory):
-    """Amid a user's own settings and systems, each of which would break it or leave a trace."""
-    home = tmp_path_factory.mktemp("demo")
-    for name in (".config/gputally/config.yaml", ".kube/config"):
-        (home / name).parent.mkdir(parents=True)
-        (home / name).write_text("{ not: [ yaml")
-    (home / "bin").mkdir()
-    for name in ("scontrol", "sacct", "squeue", "sacctmgr", "kubectl"):
-        (home / "bin" / name).write_text(f"#!/bin/sh\n: > {home}/asked\n")
-        (home / "bin" / name).chmod(0o755)
-    environment = {"HOME": str(home), "PATH": str(home / "bin"), "TZ": "UTC", "LANG": "C.UTF-8"}
-    environment |= {"GPUTALLY_STORE": str(home / "own.db"), "GPUTALLY_CLUSTER": "own"}
-    done = subprocess.run(
-        [sys.executable, "-c", PROGRAM, "demo", "--no-serve", "--store", "demo.db"],
-        env=environment,
-        cwd=home,
-        capture_output=True,
-        text=True,
-        timeout=900,
-    )
-    assert done.returncode == 0, done.stderr
-    return SimpleNamespace(home=home, stdout=done.stdout, config=home / "demo.db.d/config.yaml")
 
 
 @pytest.fixture(scope="module")

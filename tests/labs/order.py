@@ -4,12 +4,13 @@ from collections import defaultdict
 
 import pytest
 
-BUSY = "busy_slurm"  # Half a minute to set up, so the files that read it stay together.
+# Fixtures that take half a minute or more to set up, so the files that read one stay together.
+SHARED = BUSY, DEMO = "busy_slurm", "demo"
 # Few tests, but a minute or more.
 LONGEST = [
     BUSY,
     "tests/test_package.py",
-    "tests/demo/test_demo.py",
+    DEMO,
     "tests/reports/test_ledger_labs.py",
     "tests/web/test_browser.py",
 ]
@@ -22,7 +23,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         files[item.nodeid.partition("::")[0]].append(item)
     for file, own in files.items():
-        groups[BUSY if any(BUSY in item.fixturenames for item in own) else file] += own
+        shared = (name for name in SHARED for item in own if name in item.fixturenames)
+        groups[next(shared, file)] += own
 
     def rank(name):
         slow = sum(not SLOW_FIXTURES.isdisjoint(item.fixturenames) for item in groups[name])
