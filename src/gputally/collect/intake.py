@@ -110,7 +110,7 @@ def _differences(old: Run | None, new: Run) -> Iterator[Window]:
         return (run.ended_at or 0) if run.phase is Phase.ENDED else run.last_seen(OPEN)
 
     def holding(run: Run) -> tuple[object, ...]:
-        whose = run.raw_id, run.owner, run.group
+        whose = run.raw_id, run.owner, run.group, run.qos
         return *whose, run.started_at, run.grants, run.nodes, run.pools, run.cpus
 
     if old and old.started_at and holding(old) == holding(in_stretch(new, len(old.earlier))):

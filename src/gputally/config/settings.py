@@ -43,6 +43,7 @@ class Settings(Struct, frozen=True, kw_only=True, rename="kebab"):
     price_overrides: tuple[PriceOverride, ...] = ()
     currency: str = "USD"
     list_prices: bool = True
+    spread_costs: tuple[Literal["free", "stranded"], ...] = ()  # Over those who held cards.
     co2_kg_per_kwh: Amount | None = None
 
     # How to show it

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from gputally.model.calendar import Calendar
     from gputally.model.capacity import PastNode
     from gputally.model.holdings import Holding
-    from gputally.model.ledger import Account
+    from gputally.model.ledger import Account, Detail
     from gputally.model.telemetry import Telemetry
     from gputally.model.usage import Usage
 
@@ -175,6 +175,13 @@ class Dataset(ABC):
     def prices(self) -> PriceList:
         own = self.settings
         return PriceList(own.prices, own.price_overrides, own.currency, list_prices=own.list_prices)
+
+    @property
+    def calendar(self) -> Calendar:
+        """By which days and months are counted."""
+        from gputally.model.calendar import Calendar
+
+        return Calendar()
 
     def scheduler(self, system: str) -> Scheduler:
         return next(each for each in self.schedulers if each.system == system)
@@ -328,7 +335,7 @@ class Dataset(ABC):
 
     @abstractmethod
     def account(
-        self, edges_of: Callable[[Window, Calendar], list[float]], *, by_workload: bool
+        self, edges_of: Callable[[Window, Calendar], list[float]], detail: Detail | None = None
     ) -> Account:
         """The ledger of the window, with a line for each period between two edges."""
 

@@ -11,7 +11,8 @@ from msgspec.structs import replace
 
 from gputally.dataset.base import Dataset, FactQuery
 from gputally.model.allocations import allocation_of
-from gputally.model.facts import DEVICE_READINGS, HOURS_SCHEMA
+from gputally.model.dating import as_it_was, handovers
+from gputally.model.facts import DEVICE_READINGS, HOURS_SCHEMA, run_number
 from gputally.model.hangs import Hang
 from gputally.model.holdings import Holding
 from gputally.model.run_table import SUMMARY_COLUMNS
@@ -106,9 +107,10 @@ class Facts(ABC):
             rows = rows.join(self._summary_shares().unique("run"), on="run", how="left")
             used, unused = (pl.col(name).fill_null(0) for name in SUMMARY_COLUMNS[1:])
         rate = pl.col("per_hour") / SECONDS_PER_HOUR
+        priced_by = (*_PRICED_BY, *self._data.prices.holder_terms)
+        rows = self._with_holders(self._with_hung(rows))
         rows = (
-            self._with_hung(rows)
-            .join(self._prices(rows), on=_PRICED_BY, how="left", nulls_equal=True)
+            rows.join(self._prices(rows.select(priced_by)), priced_by, "left", nulls_equal=True)
             .with_columns(
                 pl.col("used_seconds") + unsampled * used,
                 pl.col("unused_seconds") + unsampled * unused,
@@ -161,10 +163,20 @@ class Facts(ABC):
 
     @property
     def _price_edges(self) -> list[float]:
-        """The window's ends, and the times between them at which a price changes."""
+        """The window's ends, and the times between them at which a price may change."""
         window = self.window or ALL_TIME
-        changes = (at for at in self._data.prices.changes if window.start < at < window.end)
-        return [window.start, *changes, window.end]
+        handed = (part.start for run in self._handed_over for part, _ in handovers(run, window))
+        changes = {*self._data.prices.changes, *handed}
+        inner = sorted(at for at in changes if window.start < at < window.end)
+        return [window.start, *inner, window.end]
+
+    @cached_property
+    def _handed_over(self) -> list[Run]:
+        """Where a price depends on the owner: the runs that may have had several."""
+        if "owner" not in self._data.prices.holder_terms:
+            return []
+        changed = self.requests["changed_at"] > (self.window or ALL_TIME).start
+        return self.runs_at(changed.arg_true().to_list())
 
     _failed = False  # The telemetry could not be read in full.
 
@@ -213,14 +225,25 @@ class Facts(ABC):
     def _on_nodes(self, rows: pl.DataFrame) -> pl.DataFrame:
         return rows.filter(pl.col("node").is_in(self._query.nodes)) if self._query.nodes else rows
 
-    def _prices(self, rows: pl.DataFrame) -> pl.DataFrame:
-        terms, renamed = rows.select(_PRICED_BY).unique(), self._data.settings.partition_renamings
-        prices = [
-            self._data.prices.of(
-                model, at=at, cluster=cluster, pool=renamed.get(pool, pool), spot=spot
-            )
-            for cluster, pool, model, spot, at in terms.iter_rows()
+    def _with_holders(self, rows: pl.DataFrame) -> pl.DataFrame:
+        """Adds the QOS, owner and group, as far as prices depend on them."""
+        if not (terms := self._data.prices.holder_terms):
+            return rows
+        rows = rows.join(self.requests.select("run", *terms).unique("run"), "run", "left")
+        owners = [
+            (run_number(run), since, as_it_was(run, since + 1e-3).owner)
+            for since in rows["since"].unique()
+            for run in self._handed_over
         ]
+        dated = pl.DataFrame(owners, {"run": int, "since": float, "owner": str}, orient="row")
+        return rows.update(dated, ["run", "since"]) if owners else rows
+
+    def _prices(self, terms: pl.DataFrame) -> pl.DataFrame:
+        terms, renamed = terms.unique(), self._data.settings.partition_renamings
+        prices = []
+        for row in terms.iter_rows(named=True):
+            row["pool"] = renamed.get(row["pool"], row["pool"])
+            prices.append(self._data.prices.of(at=row.pop("since"), **row))
         return terms.with_columns(
             per_hour=pl.Series([p and p.per_hour for p in prices], dtype=pl.Float64),
             indicative=pl.Series([p and p.indicative for p in prices], dtype=pl.Boolean),

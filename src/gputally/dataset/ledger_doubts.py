@@ -1,6 +1,23 @@
 """When an hour without a run is not known to be free: nodes are unknown, or runs unseen."""
 
+from collections.abc import Sequence
+from functools import reduce
+
+from gputally.model.capacity import CapacityInterval
 from gputally.model.remarks import Remarks
+from gputally.model.window import Window, joined, without
+
+
+def gaps_in(asked: Window, known: Window, capacity: Sequence[CapacityInterval]) -> list[Window]:
+    """The times whose runs may be missing. Give `capacity` for a scheduler without accounting.
+
+    That forgets a run once it is deleted. So where every node is only assumed, nobody was watching.
+    """
+    assumed, seen = (
+        joined(Window(each.start, each.end) for each in capacity if each.supply.assumed is flag)
+        for flag in (True, False)
+    )
+    return joined([*without([asked], known), *reduce(without, seen, assumed)], asked)
 
 
 def without_capacity(

@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterator, Sequence
 
 from gputally.dataset.base import Dataset
 from gputally.dataset.hangs_live import live_hangs
-from gputally.dataset.ledger_doubts import without_capacity
+from gputally.dataset.ledger_doubts import gaps_in, without_capacity
 from gputally.dataset.live_clusters import compute_live, every_cluster
 from gputally.model.calendar import Calendar
 from gputally.model.errors import SourceError
-from gputally.model.ledger import Account, LedgerEntries, Loss
+from gputally.model.ledger import Account, Detail, LedgerEntries, Loss
+from gputally.model.line_details import add_labels
 from gputally.model.runs import Run
 from gputally.model.telemetry import Query, Telemetry
 from gputally.model.window import Window, joined
@@ -19,23 +20,25 @@ from gputally.pipeline.health.detectors import READINGS
 from gputally.pipeline.health.limits import Limits
 from gputally.pipeline.ledger.hung import hung_lines
 from gputally.pipeline.ledger.losses import around_end, failed_in, losses_in
+from gputally.pipeline.ledger.nodes import on_nodes
 from gputally.pipeline.ledger.parts import NodeModels
 
 MAX_EMPTY_DAYS = 1830
 
 
-def live_account(data: Dataset, edges_of: Callable[[Window, Calendar], list[float]]) -> Account:
+def live_account(
+    data: Dataset, edges_of: Callable[[Window, Calendar], list[float]], detail: Detail | None
+) -> Account:
     window = data.window
     clusters = every_cluster(data, window)
     runs = [run for each in clusters for run in each.runs]
     if window is None or window.start == 0:
         window = _extent(runs, window, data.now)
-    elif window.end > data.now:
-        if window.start >= data.now:
-            raise SourceError("The window lies in the future. Check --since and --until.")
-        window = Window(window.start, data.now)
-    window = data.without_empty_start(window, runs, MAX_EMPTY_DAYS)
-    calendar, wanted = Calendar(), Wanted(ledger=True, spins=True)
+    elif window.start >= data.now:
+        raise SourceError("The window lies in the future. Check --since and --until.")
+    known = Window(window.start, min(window.end, data.now))
+    asked, window = window, data.without_empty_start(known, runs, MAX_EMPTY_DAYS)
+    calendar, wanted = data.calendar, Wanted(ledger=True, spins=True)
     edges, hours = edges_of(window, calendar), calendar.edges(window, "hour")
     unseen = {each.name: each.why_unseen(window.end) for each in clusters}
     around = Window(widened(window).start, min(widened(window).end, data.now + 1))
@@ -45,16 +48,26 @@ def live_account(data: Dataset, edges_of: Callable[[Window, Calendar], list[floa
     entries = LedgerEntries()
     for facts in computed:
         assert facts.ledger
-        entries.extend(facts.ledger.entries(facts.held, hours, data.stored_usage, data.remarks))
+        own = facts.ledger.entries(facts.held, hours, data.stored_usage, data.remarks)
         if data.telemetry:
             limits = data.config.section("health", Limits)
-            entries.losses += _losses(window, facts.inputs, data.telemetry, limits)
+            own.losses += _losses(window, facts.inputs, data.telemetry, limits)
+        if detail and detail.labels:
+            add_labels([*own.lines, *own.losses], facts.inputs.runs, detail.labels)
+        if detail and detail.node:
+            own.lines = on_nodes(own.lines, facts.hours(), edges)
+        entries.extend(own)
     entries.lines += hung_lines(live_hangs(data, clusters, computed, window), entries.lines, edges)
     inputs = [facts.inputs for facts in computed]
     without_nodes = {
         each.cluster for each in inputs if not (each.surroundings.nodes or each.capacity)
     }
     as_given = {each.name for each in clusters if data.offline and each.state.traits.has_accounting}
+    gaps = {}
+    for cluster, own_input in zip(clusters, inputs, strict=True):
+        until = _input_ends(cluster.runs, asked, data.now) if data.offline else data.now
+        unwatched = () if cluster.state.traits.has_accounting else own_input.capacity
+        gaps[cluster.name] = gaps_in(asked, Window(0, until), unwatched)
     return Account(
         entries=entries,
         window=window,
@@ -62,7 +75,21 @@ def live_account(data: Dataset, edges_of: Callable[[Window, Calendar], list[floa
         calendar=calendar,
         without_nodes=without_capacity(without_nodes, unseen, as_given, data.remarks),
         has_readings=any(facts.has_readings for facts in computed),
+        asked=asked,
+        gaps=gaps,
+        hides_runs=any(why for name, why in unseen.items() if name not in as_given),
     )
+
+
+def _input_ends(runs: Sequence[Run], window: Window, now: float) -> float:
+    """Saved input tells of nothing after it was made. A run that had not ended shows when that was.
+
+    Without one it counts as whole, except for a window that is not over yet.
+    """
+    made_at = [run.known_until for run in runs if run.known_until]
+    if made_at or window.end > now:
+        return max([*made_at, *(run.ended_at or run.started_at or 0 for run in runs)], default=0)
+    return now
 
 
 def _extent(runs: Sequence[Run], window: Window | None, now: float) -> Window:

@@ -1,16 +1,20 @@
 """The ledger from a store: sums of its lines. Only the hours that a window cuts are computed."""
 
 from collections.abc import Callable
+from functools import cached_property
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
-from gputally.dataset.ledger_doubts import without_capacity
+from gputally.dataset.ledger_doubts import gaps_in, without_capacity
 from gputally.model.calendar import Calendar
 from gputally.model.errors import SourceError
 from gputally.model.hangs import Hang
-from gputally.model.ledger import Account, LedgerEntries
-from gputally.model.window import Window, iso_utc
+from gputally.model.ledger import Account, Detail, LedgerEntries, Line
+from gputally.model.line_details import add_labels
+from gputally.model.window import Window, iso_utc, joined
 from gputally.pipeline.ledger.hung import hung_lines
+from gputally.sources.schedulers import SYSTEMS
+from gputally.store.capacity import capacity_in
 from gputally.store.hangs import hangs_in
 from gputally.store.lines import Lines
 from gputally.store.runs import Runs
@@ -18,10 +22,11 @@ from gputally.store.store import NO_SCHEDULER, Cluster, Store
 
 if TYPE_CHECKING:
     from gputally.dataset.stored import StoredDataset
+    from gputally.dataset.stored_cluster import StoredCluster
 
 
 def stored_account(
-    data: "StoredDataset", edges_of: Callable[[Window, Calendar], list[float]], *, by_workload: bool
+    data: "StoredDataset", edges_of: Callable[[Window, Calendar], list[float]], detail: Detail
 ) -> Account:
     assert data.window
     store, chosen = data.store, {each.id for each in data.clusters}
@@ -43,7 +48,7 @@ def stored_account(
         entries = LedgerEntries()
         for cluster in clusters:
             _note_uncollected(data, cluster, window)
-            entries.extend(_Reader(data, store, cluster, by_workload).entries(edges))
+            entries.extend(_Reader(data, store, cluster, detail).entries(edges))
         without_nodes = {each.name for each in clusters if not Runs(store, each).has_snapshot()}
         unseen = {each.name: each.state.unseen for each in clusters}
         as_given = {each.name for each in clusters if each.state.saved_accounting}
@@ -54,7 +59,20 @@ def stored_account(
             calendar=store.calendar,
             without_nodes=without_capacity(without_nodes, unseen, as_given, data.remarks),
             has_readings=any(each.state.has_buckets for each in clusters),
+            asked=data.window,
+            gaps={each.name: _gaps(data, each, data.window) for each in clusters},
+            hides_runs=any(why for name, why in unseen.items() if name not in as_given),
         )
+
+
+def _gaps(data: "StoredDataset", cluster: Cluster, asked: Window) -> list[Window]:
+    own = cluster.collected
+    assert own
+    # Collectors do not keep step, and one that is minutes behind the others leaves no gap.
+    end = data.now if own.end > data.now - data.behind_seconds else own.end
+    known = Window(own.start, cluster.state.unlisted_from or end)
+    has_accounting = SYSTEMS[cluster.system].TRAITS.has_accounting
+    return gaps_in(asked, known, () if has_accounting else capacity_in(data.store, cluster, asked))
 
 
 def _answerable(data: "StoredDataset", clusters: list[Cluster], asked: Window) -> Window:
@@ -89,13 +107,13 @@ def _note_uncollected(data: "StoredDataset", cluster: Cluster, window: Window) -
 
 class _Reader:
     def __init__(
-        self, data: "StoredDataset", store: Store, cluster: Cluster, by_workload: bool
+        self, data: "StoredDataset", store: Store, cluster: Cluster, detail: Detail
     ) -> None:
         self._data = data
         self._store = store
         self._cluster = cluster
-        self._by_workload = by_workload
-        self._lines = Lines(store, cluster)
+        self._detail = detail
+        self._lines = Lines(store, cluster, detail)
 
     def entries(self, edges: list[float]) -> LedgerEntries:
         entries = LedgerEntries(losses=self._lines.losses(Window(edges[0], edges[-1])))
@@ -126,29 +144,45 @@ class _Reader:
         )
         if whole.seconds <= 0:
             return self._computed(Window(start, end), hangs)
-        entries.lines = self._lines.sums(whole, by_workload=self._by_workload)
+        entries.lines = self._lines.sums(whole)
         if hangs:
             used = self._lines.used_by({each.identity for each in hangs}, whole)
             entries.lines += hung_lines(hangs, used, [whole.start, whole.end])
         entries.demand = self._lines.demand(whole)
+        if self._detail.node:
+            entries.lines = self._on_nodes(entries.lines, joined([whole], collected)[0])
         for cut in (Window(start, whole.start), Window(whole.end, end)):
             if cut.seconds > 0:
                 entries.extend(self._computed(cut, hangs))
         return entries
+
+    def _on_nodes(self, lines: list[Line], window: Window) -> list[Line]:
+        from gputally.pipeline.cluster_facts import Wanted
+        from gputally.pipeline.ledger.nodes import on_nodes
+
+        [hours], _ = self._facts.sums(["hours"], window, Wanted(hours=True))
+        return on_nodes(lines, hours)
+
+    @cached_property
+    def _facts(self) -> "StoredCluster":
+        from gputally.dataset.stored_cluster import StoredCluster
+
+        return StoredCluster(self._store, self._cluster, self._data.remarks)
 
     def _hangs(self, window: Window) -> list[Hang]:
         state = self._cluster.state
         if not state.has_buckets or state.hangs_until >= (state.reached_at or 0):
             return hangs_in(self._store, self._cluster, window)
         from gputally.dataset.hangs_stored import stored_hangs
-        from gputally.dataset.stored_cluster import StoredCluster
 
-        return stored_hangs(StoredCluster(self._store, self._cluster, self._data.remarks), window)
+        return stored_hangs(self._facts, window)
 
     def _computed(self, window: Window, hangs: list[Hang]) -> LedgerEntries:
-        from gputally.dataset.stored_cluster import StoredCluster
-
-        reader = StoredCluster(self._store, self._cluster, self._data.remarks)
-        entries = reader.ledger(reader.inputs(window), window, self._data.remarks)
+        inputs = self._facts.inputs(window)
+        entries = self._facts.ledger(inputs, window, self._data.remarks)
         entries.lines += hung_lines(hangs, entries.lines, [window.start, window.end])
+        if self._detail.labels:
+            add_labels(entries.lines, inputs.runs, self._detail.labels)
+        if self._detail.node:
+            entries.lines = self._on_nodes(entries.lines, window)
         return entries

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from gputally.dataset.episodes import Episodes
     from gputally.dataset.facts import Facts
     from gputally.model.calendar import Calendar
-    from gputally.model.ledger import Account
+    from gputally.model.ledger import Account, Detail
     from gputally.model.telemetry import Telemetry
     from gputally.model.usage import Usage
     from gputally.sources.telemetry.feed import ExporterFeed
@@ -99,11 +99,11 @@ class LiveDataset(Dataset):
         return self
 
     def account(
-        self, edges_of: Callable[[Window, Calendar], list[float]], *, by_workload: bool
+        self, edges_of: Callable[[Window, Calendar], list[float]], detail: Detail | None = None
     ) -> Account:
         from gputally.dataset.ledger_live import live_account
 
-        return live_account(self, edges_of)
+        return live_account(self, edges_of, detail)
 
     def stored_usage(self, runs: Sequence[Run], *, thorough: bool = False) -> list[Usage]:
         if self.settings.use_external_db:

@@ -12,7 +12,7 @@ from gputally.dataset.live import LiveDataset
 from gputally.model.calendar import Calendar
 from gputally.model.capacity import PastNode
 from gputally.model.errors import SourceError, UsageError
-from gputally.model.ledger import Account
+from gputally.model.ledger import Account, Detail
 from gputally.model.progress import Progress, silent
 from gputally.model.runs import Run
 from gputally.model.scheduler import RunQuery, Scheduler
@@ -35,8 +35,6 @@ if TYPE_CHECKING:
     from gputally.dataset.run_rows import RunRows
     from gputally.dataset.stored_cluster import StoredCluster
 
-_BEHIND_SECONDS = 900
-
 
 class StoredDataset(Dataset):
     """The clusters of a store that the settings choose."""
@@ -44,6 +42,7 @@ class StoredDataset(Dataset):
     origin = "the store"
     every_cluster = ("all",)
     collected: Window
+    behind_seconds = 900  # A cluster that is further behind the others is said to be so.
 
     def __init__(self, config: Config, location: str, progress: Progress = silent) -> None:
         super().__init__(config, progress)
@@ -72,6 +71,10 @@ class StoredDataset(Dataset):
     @property
     def known_until(self) -> float:
         return self.collected.end
+
+    @property
+    def calendar(self) -> Calendar:
+        return self.store.calendar
 
     def known_part(self, window: Window) -> Window:
         own = self.collected
@@ -143,12 +146,12 @@ class StoredDataset(Dataset):
         return [StoredCluster(self.store, each, self.remarks) for each in self.clusters]
 
     def account(
-        self, edges_of: Callable[[Window, Calendar], list[float]], *, by_workload: bool
+        self, edges_of: Callable[[Window, Calendar], list[float]], detail: Detail | None = None
     ) -> Account:
         from gputally.dataset.ledger_stored import stored_account
 
         self._note_shifts(self.window)
-        return stored_account(self, edges_of, by_workload=by_workload)
+        return stored_account(self, edges_of, detail or Detail())
 
     def rounded(self, at: float) -> float:
         """To the nearest edge of a coarse bucket, so that adjoining windows still adjoin."""
@@ -234,7 +237,7 @@ class StoredDataset(Dataset):
         end, age = self.now, duration_text(max(0.0, time.time() - self.now))
         self.remarks.note(f"From the store, collected up to {iso_utc(end)} ({age} ago).")
         for each in self.clusters:
-            if (reached_at := each.state.reached_at or 0) < end - _BEHIND_SECONDS:
+            if (reached_at := each.state.reached_at or 0) < end - self.behind_seconds:
                 self.remarks.note(f"{each.label} was last collected at {iso_utc(reached_at)}.")
 
 

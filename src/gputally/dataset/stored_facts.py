@@ -87,7 +87,8 @@ class StoredFacts(Facts):
         query, window = self._query, self.window or self._stored.collected
         if query.runs is not None or query.nodes:
             return None
-        columns = query.columns and (*query.columns, *_OWN_NEEDS)
+        terms = self._data.prices.holder_terms
+        columns = query.columns and (*query.columns, *_OWN_NEEDS, *terms, "changed_at")
         ready = stored_history(
             self._stored, RunQuery(window=window), with_advice=query.advice, columns=columns
         )

@@ -6,7 +6,11 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from gputally.model.calendar import Calendar
+from gputally.model.prices import Price
+from gputally.model.units import SECONDS_PER_HOUR
 from gputally.model.window import Window
+
+NONE = "(none)"  # A pod has no priority class, or a run lacks a label. None is "not known".
 
 
 class Amounts(NamedTuple):
@@ -76,6 +80,21 @@ class Key(Struct, frozen=True, kw_only=True, gc=False, omit_defaults=True, cache
     # With these a reader who has other owner keys finds the labels that the hours had.
     owner_keys: tuple[str, ...] | None = None  # None where no labels were kept.
     stretch: int = 0  # Of its run: see dating.py.
+    qos: str | None = None
+    has_qos: bool = False  # Store formats 1 and 2 have it only in the run.
+    # Never stored, and filled only where a Detail asks for them.
+    node: str | None = None
+    labels: tuple[str | None, ...] = ()  # The values of Detail.labels.
+
+
+class Detail(Struct, frozen=True, kw_only=True):
+    """What lines must be told apart by, beyond their stored key. Each costs a store more work."""
+
+    workload: bool = False
+    run: bool = False  # Lines have `run` and `workload`.
+    qos: bool = False
+    node: bool = False
+    labels: tuple[str, ...] = ()
 
 
 class Line(Struct, gc=False):
@@ -84,6 +103,17 @@ class Line(Struct, gc=False):
     amounts: Amounts
     workload: str | None = None
     run: str | None = None  # See `identity`.
+
+
+class PricedLine(Line, gc=False):
+    price: Price | None = None
+    # Its share of the free and stranded cost. None unless the site spreads those.
+    spread_cost: float | None = None
+
+    @property
+    def cost(self) -> float | None:
+        """Of its held hours."""
+        return self.price.per_hour * self.amounts.held / SECONDS_PER_HOUR if self.price else None
 
 
 class Demand(Struct, gc=False):
@@ -134,3 +164,11 @@ class Account(Struct, kw_only=True):
     calendar: Calendar
     without_nodes: set[str | None]  # Clusters whose capacity is not known.
     has_readings: bool  # Otherwise nothing is known of faults.
+    asked: Window  # `window` is this, cut to what is known and rounded.
+    # For every cluster: the times of `asked` whose runs are missing, all of them or some.
+    gaps: dict[str | None, list[Window]]
+    hides_runs: bool  # Some cluster does not show the reader everybody's.
+
+    @property
+    def is_partial(self) -> bool:
+        return self.hides_runs or any(self.gaps.values())

@@ -28,6 +28,7 @@ _LIST_PRICES = {
     "b300": 7.10,
     "rtxpro6000": 3.03,
 }
+HOLDER_TERMS = ("qos", "owner", "group")  # A price that names an earlier one wins.
 _INSTANCE = re.compile(r"[-_. ]*(mig[-_ ]*)?(\dc\.)?\dg\.\d+gb\S*", re.IGNORECASE)
 
 
@@ -39,6 +40,9 @@ class PriceOverride(Struct, frozen=True, kw_only=True, rename="kebab"):
     cluster: str | None = None
     pool: str | None = None
     spot: bool | None = None
+    qos: str | None = None
+    owner: str | None = None
+    group: str | None = None
     since: str | None = field(default=None, name="from")
 
     def __post_init__(self) -> None:
@@ -72,6 +76,10 @@ class PriceList:
         plain = [PriceOverride(per_hour=price, model=model) for model, price in prices.items()]
         self._entries = [(each, each.holds_from) for each in (*plain, *overrides)]
         self._list_prices = list_prices and currency.upper() == "USD"
+        # Those of `qos`, `owner` and `group` that some price depends on.
+        self.holder_terms = tuple(
+            name for name in HOLDER_TERMS if any(getattr(each, name) for each in overrides)
+        )
 
     @property
     def changes(self) -> list[float]:
@@ -86,16 +94,22 @@ class PriceList:
         cluster: str | None = None,
         pool: str | None = None,
         spot: bool | None = None,
+        qos: str | None = None,
+        owner: str | None = None,
+        group: str | None = None,
     ) -> Price | None:
-        """Of the entries that match, the one that names most places wins, then the newest."""
+        """Of the entries that match: by HOLDER_TERMS, then most places named, then the newest."""
         fitting = [
             (_rank(entry, start, number), entry)
             for number, (entry, start) in enumerate(self._entries)
-            if start <= at
-            and (entry.model is None or _means(entry.model, model))
+            if entry.group in (None, group)
+            and entry.owner in (None, owner)
+            and entry.qos in (None, qos)
+            and start <= at
             and entry.cluster in (None, cluster)
             and entry.pool in (None, pool)
             and entry.spot in (None, bool(spot))
+            and (entry.model is None or names_model(entry.model, model))
         ]
         if fitting:
             entry = max(fitting, key=lambda pair: pair[0])[1]
@@ -103,7 +117,8 @@ class PriceList:
             return Price(entry.per_hour / (part_of_card(entry.model, model) or 1))
         if not self._list_prices or not find_model(model):
             return None
-        listed = next((price for name, price in _LIST_PRICES.items() if _means(name, model)), None)
+        matching = (price for name, price in _LIST_PRICES.items() if names_model(name, model))
+        listed = next(matching, None)
         return None if listed is None else Price(listed, indicative=True)
 
 
@@ -112,7 +127,8 @@ def card_of(model: str | None) -> str | None:
     return _INSTANCE.sub("", model) or None if model else None
 
 
-def _means(wanted: str, model: str | None) -> bool:
+def names_model(wanted: str, model: str | None) -> bool:
+    """By whole words: `a100` names `NVIDIA-A100-SXM4-80GB`, and `a10` does not."""
     name = model if mig_profile(wanted) else card_of(model)
     if (vgpu := vgpu_of(model)) and vgpu.card:
         name = f"{name} {vgpu.card}"
@@ -121,4 +137,5 @@ def _means(wanted: str, model: str | None) -> bool:
 
 def _rank(entry: PriceOverride, start: float, number: int) -> tuple[float, ...]:
     places = sum(each is not None for each in (entry.cluster, entry.pool, entry.spot))
-    return places, len(name_words(entry.model or "")), start, number
+    holder = (getattr(entry, name) is not None for name in HOLDER_TERMS)
+    return *holder, places, len(name_words(entry.model or "")), start, number

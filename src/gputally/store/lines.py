@@ -11,7 +11,17 @@ from msgspec.structs import replace
 
 from gputally.model.dating import in_stretch
 from gputally.model.identity import identity
-from gputally.model.ledger import Amounts, Demand, Key, LedgerEntries, Line, Loss, SummaryShares
+from gputally.model.ledger import (
+    Amounts,
+    Demand,
+    Detail,
+    Key,
+    LedgerEntries,
+    Line,
+    Loss,
+    SummaryShares,
+)
+from gputally.model.line_details import labels_of, qos_of
 from gputally.model.runs import Run
 from gputally.model.window import Window
 from gputally.store.database import listed
@@ -32,7 +42,9 @@ _SIZE = "ABS(unavailable) + ABS(free) + ABS(stranded) + ABS(held) + ABS(idle_jou
 
 
 class Lines:
-    def __init__(self, store: Store, cluster: Cluster) -> None:
+    def __init__(self, store: Store, cluster: Cluster, detail: Detail | None = None) -> None:
+        """`detail` is for reading."""
+        self._detail = detail or Detail()
         self._store = store
         self._database = store.database
         self._cluster = cluster
@@ -124,27 +136,32 @@ class Lines:
             (*values, int(day.end)),
         )
 
-    def sums(self, window: Window, *, by_workload: bool) -> list[Line]:
+    def sums(self, window: Window) -> list[Line]:
         """The window's ends must be those of stored periods."""
-        totals = self._totals(window)
-        if not (by_workload or any(self._has_other_owner_keys(line.key) for line in totals)):
+        totals, detail = self._totals(window), self._detail
+        by_run = detail.run or detail.node
+        if not (by_run or detail.workload or any(self._needs_run(line.key) for line in totals)):
             return totals
+        apart = [n for n, key in self._keys.items() if by_run or self._needs_run(key)]
         start, end = int(window.start), int(window.end)
         days = (int(self._store.calendar.around(at, "day").start) for at in (start, end))
         rows = self._database.rows(
-            f"SELECT key_id, workload, MIN(run_id), {_SUMS} "
+            f"SELECT key_id, workload, MIN(run_id), MIN(identity), {_SUMS} "
             "FROM lines LEFT JOIN runs ON runs.id = run_id "
             "WHERE lines.cluster_id = ? AND day BETWEEN ? AND ? AND hour >= ? AND hour < ? "
-            f"GROUP BY 1, 2, CASE WHEN key_id IN ({self._other_key_ids()}) THEN run_id END",
+            f"GROUP BY 1, 2, CASE WHEN key_id IN ({listed([0, *apart])}) THEN run_id END",
             (self._cluster.id, *days, start, end),
         )
-        lines = [Line(start, self._key(row[0]), Amounts(*row[3:]), row[1]) for row in rows]
-        stale = [n for n, line in enumerate(lines) if self._has_other_owner_keys(line.key)]
+        lines = [
+            Line(start, self._key(row[0]), Amounts(*row[4:]), row[1], row[3] if by_run else None)
+            for row in rows
+        ]
+        stale = [n for n, line in enumerate(lines) if self._needs_run(line.key)]
         for first in range(0, len(stale), _RUNS_AT_A_GO):
             some = stale[first : first + _RUNS_AT_A_GO]
             runs = {row_of(run): run for run in self._runs.at([rows[n][2] for n in some])}
             for n in some:
-                lines[n].key = _with_owner(lines[n].key, runs.get(rows[n][2]))
+                lines[n].key = self._from_run(lines[n].key, runs.get(rows[n][2]))
         return lines
 
     def used_by(self, identities: Iterable[str], window: Window) -> list[Line]:
@@ -158,7 +175,7 @@ class Lines:
         lines = []
         for row, number, used in rows:
             run, key = runs[row], self._key(number)
-            key = _with_owner(key, run) if self._has_other_owner_keys(key) else key
+            key = self._from_run(key, run) if self._needs_run(key) else key
             lines.append(Line(window.start, key, Amounts(used=used), run.workload, identity(run)))
         return lines
 
@@ -166,8 +183,21 @@ class Lines:
         """Its owner was found under other keys than the reader's, from labels that were kept."""
         return bool(self._store.owner_keys) and key.owner_keys not in (None, self._store.owner_keys)
 
-    def _other_key_ids(self) -> str:
-        return listed([0, *(n for n, key in self._keys.items() if self._has_other_owner_keys(key))])
+    def _needs_run(self, key: Key) -> bool:
+        """The key lacks something that is asked for, and that its run may have."""
+        lacks_qos = self._detail.qos and not key.has_qos
+        return bool(self._detail.labels) or lacks_qos or self._has_other_owner_keys(key)
+
+    def _from_run(self, key: Key, run: Run | None) -> Key:
+        if run is None:
+            return key
+        then = in_stretch(run, key.stretch)
+        return replace(
+            key,
+            owner=then.owner if self._has_other_owner_keys(key) else key.owner,
+            qos=key.qos if key.has_qos else qos_of(run),
+            labels=labels_of(then, self._detail.labels),
+        )
 
     def _totals(self, window: Window) -> list[Line]:
         calendar, own = self._store.calendar, self._cluster.id
@@ -211,9 +241,10 @@ class Lines:
             (self._cluster.id, window.start, window.end),
         )
         losses = [self._store.decode(document, Loss) for (document,) in rows]
-        for loss in losses:
-            if self._has_other_owner_keys(loss.key):
-                loss.key = _with_owner(loss.key, next(iter(self._runs.known([loss.run])), None))
+        lacking = [loss for loss in losses if self._needs_run(loss.key)]
+        runs = {identity(run): run for run in self._runs.known(loss.run for loss in lacking)}
+        for loss in lacking:
+            loss.key = self._from_run(loss.key, runs.get(loss.run))
         return losses
 
     def add_losses(self, losses: Iterable[Loss]) -> None:
@@ -267,7 +298,3 @@ class Lines:
 
 def _stored(amounts: Amounts) -> tuple[float, ...]:
     return amounts[: len(AMOUNT_COLUMNS)]
-
-
-def _with_owner(key: Key, run: Run | None) -> Key:
-    return replace(key, owner=in_stretch(run, key.stretch).owner) if run else key

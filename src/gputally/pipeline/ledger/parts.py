@@ -11,6 +11,7 @@ from gputally.model.capacity import CapacityInterval, NodeCapacity
 from gputally.model.card_parts import sole_model
 from gputally.model.catalogue import mig_profile
 from gputally.model.ledger import Key
+from gputally.model.line_details import qos_of
 from gputally.model.readings import Device, DeviceKind
 from gputally.model.runs import Grant, Run
 
@@ -111,6 +112,8 @@ class NodeModels:
             owner=run.owner,
             owner_keys=run.labelling.owner_keys if run.labelling else None,
             stretch=len(run.earlier),
+            qos=qos_of(run),
+            has_qos=True,
         )
         return Part(number, allocation, key, 0.0, [], [], pools)
 

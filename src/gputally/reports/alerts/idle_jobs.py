@@ -195,7 +195,8 @@ class RunningJobs:
             for grant in run.grants:
                 pool = run.pools[0] if run.pools else None
                 model = grant.model or untyped
-                price = prices.of(model, at=self.now, cluster=run.cluster, pool=pool)
+                holder = {name: getattr(run, name) for name in prices.holder_terms}
+                price = prices.of(model, at=self.now, cluster=run.cluster, pool=pool, **holder)
                 if price is None or price.indicative or grant.cards is None:
                     return None
                 cost += price.per_hour * grant.cards * hours

@@ -115,7 +115,7 @@ class _Shares:
         def edges_of(own: Window, calendar: Calendar) -> list[float]:
             return sorted({own.start, own.end, *(at for at in cuts if own.start < at < own.end)})
 
-        account = data.over(window).account(edges_of, by_workload=False)
+        account = data.over(window).account(edges_of)
         self.window = account.window
         # A store may have rounded the edges, so a line goes by the middle of its period.
         middles = {start: (start + end) / 2 for start, end in pairwise(account.edges)}

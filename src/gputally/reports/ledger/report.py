@@ -1,25 +1,18 @@
 """`ledger`: where every GPU-hour went, and what it cost."""
 
-from functools import partial
-
-from msgspec.structs import replace
-
 from gputally.dataset.base import Dataset
-from gputally.model.calendar import Calendar, Period
-from gputally.model.ledger import Account, Line, Loss, added
-from gputally.model.prices import PriceList
+from gputally.dataset.ledger_priced import priced_ledger
+from gputally.model.calendar import Period
+from gputally.model.ledger import Account, Detail, added
 from gputally.model.report import Report
-from gputally.model.window import Window
 from gputally.reports.ledger.demand import demand_tables
 from gputally.reports.ledger.tables import LedgerTables
 
 
 def ledger_report(data: Dataset, *, by: str = "cluster", every: Period | None = None) -> Report:
-    prices = data.prices
-    edges_of = partial(_edges, prices, every)
-    account = data.account(edges_of, by_workload=by == "workload")
-    _rename_pools(account, data.settings.partition_renamings)
-    tables = LedgerTables(account, prices, by, data.settings.co2_kg_per_kwh)
+    ledger = priced_ledger(data, every=every, detail=Detail(workload=by == "workload"))
+    account = ledger.account
+    tables = LedgerTables(ledger, by, data.settings.co2_kg_per_kwh)
     listed = [*tables.all(every), *demand_tables(account, every or "day")]
     for note in (*_notes(account, by), *tables.notes()):
         data.remarks.note(note)
@@ -31,23 +24,6 @@ def ledger_report(data: Dataset, *, by: str = "cluster", every: Period | None = 
         headline=tables.headline(),
         main_table="series" if every else "ledger",
     )
-
-
-def _edges(
-    prices: PriceList, every: Period | None, window: Window, calendar: Calendar
-) -> list[float]:
-    """No line may span two periods or two prices."""
-    periods = calendar.edges(window, every) if every else [window.start, window.end]
-    return sorted({*periods, *(at for at in prices.changes if window.start < at < window.end)})
-
-
-def _rename_pools(account: Account, renamings: dict[str, str]) -> None:
-    entries: list[Line | Loss] = (
-        [*account.entries.lines, *account.entries.losses] if renamings else []
-    )
-    for each in entries:
-        if each.key.pool in renamings:
-            each.key = replace(each.key, pool=renamings[each.key.pool])
 
 
 def _notes(account: Account, by: str) -> list[str]:

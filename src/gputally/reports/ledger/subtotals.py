@@ -1,13 +1,13 @@
-"""Lines summed by a key and priced."""
+"""Priced lines, summed by a key."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
 from msgspec import Struct
 
-from gputally.model.ledger import Amounts, Key, Line, added
-from gputally.model.prices import Price, PriceList
+from gputally.model.ledger import Amounts, PricedLine, added
+from gputally.model.prices import Price
 
 K = TypeVar("K", bound=Hashable)
 
@@ -17,6 +17,7 @@ class Subtotal(Struct):
 
     by_price: dict[Price | None, Amounts]
     clusters: set[str | None]
+    spread_cost: float | None
 
     @property
     def amounts(self) -> Amounts:
@@ -31,31 +32,20 @@ class Subtotal(Struct):
         return sum(price.per_hour * amount for price, amount in priced) / 3600
 
 
-class Pricing:
-    def __init__(self, prices: PriceList) -> None:
-        self._prices = prices
-        self._changes = prices.changes
-        self._known: dict[tuple[object, ...], Price | None] = {}
+def subtotals(lines: Iterable[PricedLine], key_of: Callable[[PricedLine], K]) -> dict[K, Subtotal]:
+    groups: defaultdict[K, list[PricedLine]] = defaultdict(list)
+    for line in lines:
+        groups[key_of(line)].append(line)
+    return {key: subtotal(own) for key, own in groups.items()}
 
-    def of(self, key: Key, at: float) -> Price | None:
-        terms = key.cluster, key.pool, key.model, key.spot, at if self._changes else 0
-        if terms not in self._known:
-            self._known[terms] = self._prices.of(
-                key.model, at=at, cluster=key.cluster, pool=key.pool, spot=key.spot
-            )
-        return self._known[terms]
 
-    def subtotals(self, lines: Iterable[Line], key_of: Callable[[Line], K]) -> dict[K, Subtotal]:
-        groups: defaultdict[tuple[K, str | None, Price | None], list[Amounts]] = defaultdict(list)
-        for line in lines:
-            groups[key_of(line), line.key.cluster, self.of(line.key, line.start)].append(
-                line.amounts
-            )
-        subtotals: dict[K, Subtotal] = {}
-        for (key, cluster, price), amounts in groups.items():
-            if (subtotal := subtotals.get(key)) is None:
-                subtotal = subtotals[key] = Subtotal({}, set())
-            amounts += [subtotal.by_price[price]] if price in subtotal.by_price else []
-            subtotal.by_price[price] = amounts[0] if len(amounts) == 1 else added(amounts)
-            subtotal.clusters.add(cluster)
-        return subtotals
+def subtotal(lines: Sequence[PricedLine]) -> Subtotal:
+    by_price: defaultdict[Price | None, list[Amounts]] = defaultdict(list)
+    for line in lines:
+        by_price[line.price].append(line.amounts)
+    spread = [line.spread_cost for line in lines if line.spread_cost is not None]
+    return Subtotal(
+        {price: added(own) if own[1:] else own[0] for price, own in by_price.items()},
+        {line.key.cluster for line in lines},
+        sum(spread) if spread else None,
+    )

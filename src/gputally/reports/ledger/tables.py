@@ -5,14 +5,14 @@ from functools import cache, cached_property
 
 from msgspec.structs import replace
 
+from gputally.dataset.ledger_priced import PricedLedger
 from gputally.model.calendar import Period
-from gputally.model.ledger import Account, Line, Loss
-from gputally.model.prices import PriceList
+from gputally.model.ledger import Line, Loss, PricedLine
 from gputally.model.report import Column, Kind, Row, Table
 from gputally.model.units import counted
 from gputally.reports.ledger import GROUPINGS
 from gputally.reports.ledger.figures import as_hours, as_money, figures
-from gputally.reports.ledger.subtotals import Pricing, Subtotal
+from gputally.reports.ledger.subtotals import Subtotal, subtotal, subtotals
 
 _WITH_CAPACITY = GROUPINGS[:3]
 _ROWS_SHOWN = 25
@@ -76,13 +76,11 @@ def _worst_first(row: Row) -> tuple[object, ...]:
 
 
 class LedgerTables:
-    def __init__(
-        self, account: Account, prices: PriceList, by: str, co2_kg_per_kwh: float | None
-    ) -> None:
-        self._account = account
-        self._lines = account.entries.lines
-        self._currency = prices.currency
-        self._pricing = Pricing(prices)
+    def __init__(self, ledger: PricedLedger, by: str, co2_kg_per_kwh: float | None) -> None:
+        self._account = ledger.account
+        self._lines = ledger.lines
+        self._currency = ledger.pricing.currency
+        self._pricing = ledger.pricing
         self._by = by
         self._co2_kg_per_kwh = co2_kg_per_kwh
 
@@ -149,7 +147,7 @@ class LedgerTables:
                 "under `prices` in the config."
             )
         if None in prices:
-            keys = {line.key for line in self._lines if not self._pricing.of(line.key, line.start)}
+            keys = {line.key for line in self._lines if not line.price}
             models = sorted({key.model or "GPUs of no stated model" for key in keys})
             yield f"No price is known for {', '.join(models)}: costs leave out their hours."
         if self._tally.amounts.borrowed > 1:
@@ -157,7 +155,7 @@ class LedgerTables:
 
     @cached_property
     def _tally(self) -> Subtotal:
-        return self._pricing.subtotals(self._lines, lambda line: 0).get(0) or Subtotal({}, set())
+        return subtotal(self._lines)
 
     @cached_property
     def _total(self) -> Row:
@@ -190,7 +188,7 @@ class LedgerTables:
         )
         return names, hours, costs
 
-    def _rows(self, by: str, lines: Sequence[Line], losses: Sequence[Loss]) -> list[Row]:
+    def _rows(self, by: str, lines: Sequence[PricedLine], losses: Sequence[Loss]) -> list[Row]:
         label_of, capacity = _labeller(by), by in _WITH_CAPACITY
         own = (each for each in lines if capacity or each.amounts.held > 1e-4 or each.amounts.hung)
         lost: dict[Label, float] = {}
@@ -199,9 +197,9 @@ class LedgerTables:
         rows = [
             {"key": label[0] or _UNKNOWN}
             | dict(zip(_NAMED_BY[by], label, strict=True))
-            | self._figures(subtotal, lost.get(label, 0))
+            | self._figures(each, lost.get(label, 0))
             | ({} if capacity else dict.fromkeys(_OF_CAPACITY))
-            for label, subtotal in self._pricing.subtotals(own, label_of).items()
+            for label, each in subtotals(own, label_of).items()
         ]
         return sorted(rows, key=_worst_first)
 
@@ -268,7 +266,7 @@ class LedgerTables:
     def _series(self, every: Period) -> list[Row]:
         calendar, window = self._account.calendar, self._account.window
         period_of = cache(lambda at: calendar.around(at, every))
-        by_period: dict[float, list[Line]] = {}
+        by_period: dict[float, list[PricedLine]] = {}
         for line in self._lines:
             by_period.setdefault(line.start, []).append(line)
         rows = []

@@ -64,7 +64,7 @@ def _losses(data: Dataset) -> list[Loss] | None:
     """The ledger's. None where nothing is known of faults."""
     with data.remarks.tolerating("telemetry"):
         if data.telemetry:
-            account = data.account(lambda window, _: [window.start, window.end], by_workload=False)
+            account = data.account(lambda window, _: [window.start, window.end])
             return account.entries.losses if account.has_readings else None
     return None
 
