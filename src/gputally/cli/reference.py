@@ -1,7 +1,9 @@
 """docs/commands.md, from the commands: `python -m gputally.cli.reference > docs/commands.md`."""
 
 import inspect
+import re
 import textwrap
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 import click
@@ -14,25 +16,26 @@ _INTRODUCTION = """\
 
 <!-- Made by `python -m gputally.cli.reference`. Change the commands, not this page. -->
 
-Options follow the command, and `gputally COMMAND --help` prints its part of this page.
-[Numbers](numbers.md) explains the figures."""
+Options follow the command, and `gputally COMMAND --help` prints its part of this page."""
+_SHARED_FROM = 3  # An option that this many commands have is explained once.
+
+_Option = tuple[str, str]  # Its flags, and its help.
 
 
 def reference() -> str:
     commands = dict(leaves(program))
-    index = (
-        (f"[`{name}`](#{name.replace(' ', '-')})", each.get_short_help_str(200))
-        for name, each in commands.items()
-    )
+    uses = Counter(option for each in commands.values() for option in _own_options(each))
+    shared = [option for option, count in uses.items() if count >= _SHARED_FROM]
     parts = [
         _INTRODUCTION,
-        _table("Command", index),
         "## Common options",
         "Each is also a [config](reference/configuration.md) key, and a `GPUTALLY_*` variable.",
-        _options(each for each in commands["job"].params if each.name in COMMON_KEYS),
+        _listed(_options(each for each in commands["job"].params if each.name in COMMON_KEYS)),
+        "## Options of several commands",
+        _listed(shared),
     ]
     for name, command in commands.items():
-        parts += [f"## {name}", *_section(name, command)]
+        parts += [f"## {name}", *_section(name, command, shared)]
     return "\n\n".join(parts) + "\n"
 
 
@@ -47,37 +50,45 @@ def leaves(group: click.Group, path: str = "") -> Iterator[tuple[str, click.Comm
             yield path + name, command
 
 
-def _section(name: str, command: click.Command) -> Iterator[str]:
+def _section(name: str, command: click.Command, shared: list[_Option]) -> Iterator[str]:
     if not command.add_help_option:
-        yield f"{command.help}\nSee [Drop-ins](reference/drop-ins.md) and its `--help`."
+        yield f"{command.help}\nSee [Drop-ins](reference/drop-ins.md)."
         return
-    arguments = command.collect_usage_pieces(click.Context(command))
-    yield f"`gputally {name} {' '.join(arguments)}`"
+    _, *arguments = command.collect_usage_pieces(click.Context(command))
+    if arguments:
+        yield f"`gputally {name} {' '.join(arguments)}`"
     for paragraph in inspect.cleandoc(command.help or "").split("\n\n"):
         if paragraph.startswith("\b\n"):
             language = "sh" if "gputally " in paragraph else ""
             yield f"```{language}\n{paragraph[2:]}\n```"
         else:
             yield textwrap.fill(paragraph, 100, break_on_hyphens=False)
-    names = {each.name for each in command.params}
-    shared = COMMON_KEYS if names.issuperset(COMMON_KEYS) else ()
-    own = [p for p in command.params if isinstance(p, click.Option) and p.name not in shared]
-    if own:
-        yield _options(own)
-    if names and not shared:
+    options = _own_options(command)
+    if own := [each for each in options if each not in shared]:
+        yield _listed(own)
+    if flags := [re.findall(r"--[\w-]+", each[0])[0] for each in options if each in shared]:
+        yield f"Also `{'`, `'.join(flags)}`."
+    if command.params and not _takes_common(command):
         yield "It takes none of the common options."
 
 
-def _options(options: Iterable[click.Parameter]) -> str:
+def _takes_common(command: click.Command) -> bool:
+    return {each.name for each in command.params}.issuperset(COMMON_KEYS)
+
+
+def _own_options(command: click.Command) -> list[_Option]:
+    common = COMMON_KEYS if _takes_common(command) else ()
+    return _options(p for p in command.params if p.name not in common)
+
+
+def _options(parameters: Iterable[click.Parameter]) -> list[_Option]:
     context = click.Context(program)
-    records = (each.get_help_record(context) for each in options)
-    return _table("Option", ((f"`{flags}`", text) for flags, text in filter(None, records)))
+    options = (each for each in parameters if isinstance(each, click.Option))
+    return [record for each in options if (record := each.get_help_record(context))]
 
 
-def _table(heading: str, rows: Iterable[tuple[str, str]]) -> str:
-    lines = [(heading, "What it does"), ("---", "---"), *rows]
-    cells = ([" ".join(cell.split()).replace("|", "\\|") for cell in line] for line in lines)
-    return "\n".join(f"| {left} | {right} |" for left, right in cells)
+def _listed(options: Iterable[_Option]) -> str:
+    return "\n".join(f"- `{flags}`: {' '.join(text.split())}" for flags, text in options)
 
 
 if __name__ == "__main__":

@@ -3,16 +3,16 @@
 import ast
 import inspect
 import textwrap
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import cache
-from typing import Annotated, Any, get_args, get_origin
+from typing import Annotated, Any, NamedTuple, get_args, get_origin
 
 import msgspec
 from msgspec.structs import FieldInfo
 
 from gputally.model.units import whole_if_exact
 from gputally.rules import RULE_NAMES
-from gputally.rules.engine import owner_conditions
 from gputally.rules.overviews import OVERVIEWS
 from gputally.rules.rule import Rule, rule_type
 
@@ -22,59 +22,82 @@ _INTRODUCTION = """\
 
 <!-- Made by `python -m gputally.rules.reference`. Change the declarations, not this page. -->
 
-Each rule's settings, conditions and placeholders. [Alerts](alerts.md) explains how to run them. A
-setting with a unit takes a bare number in that unit, or text such as `90m`, `2h` or `10G`.
-"""
+Each rule's settings, with their defaults and units. A setting with a unit takes a bare number, or
+text such as `90m`, `2h` or `10G`. [Alerts](alerts.md) explains how rules are run, and
+`gputally why ID` shows each one's conditions on a job."""
+
+
+class _Setting(NamedTuple):
+    key: str  # With its default and unit.
+    name: str
+    meaning: str
 
 
 def reference() -> str:
-    shared = msgspec.structs.fields(Rule)
-    index = ["| Rule | Finds | Kubernetes |", "| --- | --- | --- |"]
+    every = _settings(Rule)
+    own = {
+        name: [each for each in _settings(rule_type(name)) if each not in every]
+        for name in RULE_NAMES
+    }
+    uses = Counter((each.name, each.meaning) for listed in own.values() for each in listed)
+    explained = {(each.name, each.meaning) for each in every}
+    several = [
+        _Setting(f"`{name}`", name, meaning)
+        for (name, meaning), count in uses.items()
+        if count > 2 and (name, meaning) not in explained and meaning != "Only for the mail."
+    ]
+    explained |= {(each.name, each.meaning) for each in several}
+    parts = [_INTRODUCTION, "## Settings of every rule", _listed(every)]
+    parts += ["## Settings of several rules", _listed(several)]
     for name in RULE_NAMES:
-        kind = rule_type(name)
-        summary = _paragraphs(kind)[0].replace("\n", " ")
-        index.append(f"| [{name}](#{name}) | {summary} | {'no' if kind.JOBS_ONLY else 'yes'} |")
-    parts = [_INTRODUCTION.rstrip(), "\n".join(index), "## Settings of every rule"]
-    parts.append(_settings(Rule, shared))
-    for name in RULE_NAMES:
-        parts += [f"## {name}", *_section(rule_type(name), shared)]
-    parts += ["## Reports", "These have no settings. `gputally shield --NAME` prints each."]
-    titles = {name: dict.fromkeys(each.title for each in own) for name, own in OVERVIEWS.items()}
-    rows = [f"| `--{name}` | {'; '.join(own)} |" for name, own in titles.items()]
-    return "\n\n".join([*parts, "\n".join(["| Flag | Tables |", "| --- | --- |", *rows])]) + "\n"
+        parts += [f"## {name}", *_section(rule_type(name), own[name], explained)]
+    flags = ", ".join(f"`--{name}`" for name in OVERVIEWS)
+    parts += [
+        "## Reports",
+        _wrapped(f"`gputally shield` also has these, without settings: {flags}."),
+    ]
+    return "\n\n".join(parts) + "\n"
 
 
-def _section(kind: type[Rule], shared: tuple[FieldInfo, ...]) -> Iterator[str]:
-    yield from _paragraphs(kind)
-    usual = {(field.name, field.default) for field in shared}
-    own = [each for each in msgspec.structs.fields(kind) if (each.name, each.default) not in usual]
-    yield _settings(kind, tuple(sorted(own, key=lambda field: not field.required)))
-    if not kind.JUDGED_BY_ENGINE:
-        return
-    # Every threshold is set, so that every condition appears.
-    numbers = {each.name: 1 for each in own if each.default is None or each.required}
-    rule = kind(**{name: value for name, value in numbers.items() if name in _numeric(kind)})  # type: ignore[arg-type]
-    for whose, conditions in (("run", rule.conditions()), ("owner", owner_conditions(rule))):
-        if names := ", ".join(f"`{each.name}`" for each in conditions if each):
-            yield _wrapped(f"Conditions on the {whose}, as `gputally why` names them: {names}.")
-    if placeholders := ", ".join(f"`<{name}>`" for name in _placeholders(kind)):
-        yield _wrapped(f"Its own placeholders: {placeholders}.")
-    yield _wrapped(f"What its notice advises: {kind.CHANGE}")
+def _section(
+    kind: type[Rule], settings: list[_Setting], explained: set[tuple[str, str]]
+) -> Iterator[str]:
+    summary, *more = inspect.cleandoc(kind.__doc__ or "").split("\n\n")
+    yield summary + (" Slurm only." if kind.JOBS_ONLY else "")
+    yield from more
+    known = [each for each in settings if (each.name, each.meaning) in explained]
+    if new := [each for each in settings if each not in known]:
+        yield _listed(new)
+    if known:
+        yield _wrapped(f"Also {', '.join(each.key for each in known)}.")
+    if kind.JUDGED_BY_ENGINE and (placeholders := _placeholders(kind)):
+        yield _wrapped(f"Placeholders: {', '.join(f'`<{name}>`' for name in placeholders)}.")
 
 
-def _settings(kind: type[Rule], fields: tuple[FieldInfo, ...]) -> str:
-    rows = ["| Key | Default | Unit | Meaning |", "| --- | --- | --- | --- |"]
-    for field in fields:
+def _settings(kind: type[Rule]) -> list[_Setting]:
+    settings = []
+    for field in sorted(msgspec.structs.fields(kind), key=lambda field: not field.required):
         metas = [each for each in _leaves(field.type) if isinstance(each, msgspec.Meta)]
         unit = next((each.extra["unit"] for each in metas if each.extra), "")
         described = next((each.description for each in metas if each.description), None)
         meaning = described or next(
             said for base in _declared(kind) if (said := _comments(base).get(field.name))
         )
-        rows.append(
-            f"| `{field.name}` | {_default(field)} | {_UNITS.get(unit, unit)} | {meaning} |"
-        )
-    return "\n".join(rows)
+        if field.name.endswith(f"_{unit}"):
+            unit = ""
+        between = ", " if field.required else "" if unit == "percent" else " "
+        about = between.join(filter(None, (_default(field), _UNITS.get(unit, unit))))
+        key = f"`{field.name}` ({about})" if about else f"`{field.name}`"
+        settings.append(_Setting(key, field.name, meaning))
+    return settings
+
+
+def _listed(settings: list[_Setting]) -> str:
+    """Settings with one meaning, such as "Only for the mail", share a line."""
+    keys = defaultdict(list)
+    for each in settings:
+        keys[each.meaning].append(each.key)
+    return "\n".join(f"- {', '.join(own)}: {meaning}" for meaning, own in keys.items())
 
 
 def _default(field: FieldInfo) -> str:
@@ -90,10 +113,6 @@ def _leaves(annotation: Any) -> list[Any]:
     if get_origin(annotation) is Annotated or get_args(annotation):
         return [leaf for each in get_args(annotation) for leaf in _leaves(each)]
     return [annotation]
-
-
-def _numeric(kind: type[Rule]) -> set[str]:
-    return {each.name for each in msgspec.structs.fields(kind) if float in _leaves(each.type)}
 
 
 def _declared(kind: type) -> list[type]:
@@ -133,10 +152,6 @@ def _placeholders(kind: type[Rule]) -> list[str]:
             if isinstance(key, ast.Constant)
         }
     )
-
-
-def _paragraphs(kind: type[Rule]) -> list[str]:
-    return inspect.cleandoc(kind.__doc__ or "").split("\n\n")
 
 
 def _wrapped(text: str) -> str:

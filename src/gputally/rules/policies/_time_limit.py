@@ -51,8 +51,8 @@ class ExcessiveTime(ShortListRule, frozen=True, kw_only=True):
 
     absolute_thres_hours: Hours  # An owner needs more than this many hours asked for and not used.
     overall_ratio_threshold: Amount  # Hours used over hours asked for must be below this.
-    mean_ratio_threshold: Amount = 1.0  # The same for the mean of the jobs' ratios.
-    median_ratio_threshold: Amount = 1.0  # The same for their median.
+    mean_ratio_threshold: Amount = 1.0  # The most for the mean of each job's used over asked for.
+    median_ratio_threshold: Amount = 1.0  # The same for the median.
     num_top_users: Cutoff = 10
 
     def conditions(self) -> Conditions:

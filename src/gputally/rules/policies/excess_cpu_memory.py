@@ -52,8 +52,8 @@ class ExcessCpuMemory(ShortListRule, frozen=True, kw_only=True):
 
     tb_hours_threshold: Amount  # An owner needs more than this many unused TB-hours.
     ratio_threshold: Amount  # The most for memory used over memory asked for, all jobs together.
-    mean_ratio_threshold: Amount  # The same for the mean of the jobs' ratios.
-    median_ratio_threshold: Amount  # The same for their median.
+    mean_ratio_threshold: Amount  # The most for the mean of each job's used over asked for.
+    median_ratio_threshold: Amount  # The same for the median.
     cores_per_node: Positive | None = None  # How many CPUs a node has.
     cores_fraction: Amount | None = None  # Jobs with more than this share of them are left out.
     mem_per_node: Positive | None = None  # GB. Jobs within their CPUs' share of it are left out.
