@@ -96,3 +96,34 @@ def test_a_store_that_is_behind_gives_the_same_and_old_hangs_outlast_their_bucke
     world.collect(location, at=72, since=None, keep_five_minutes=1)
     world.collect(location, at=73, keep_five_minutes=1)
     assert stored(location) == [hang]
+
+
+def without(told, gap, node=None):
+    """As if that node's exporter, or every one, had been down."""
+    told.series = [
+        (labels, [s for s in own if not (gap.start <= s[0] < gap.end and is_down)])
+        for labels, own in told.series
+        for is_down in [node in (None, labels["Hostname"])]
+    ]
+
+
+def test_an_outage_on_the_node_that_spins_does_not_begin_the_count_anew():
+    told = story(5, "one spins", gaps=False, **SMALL)
+    places = {f"{run_node}/{index}" for run_node in told.runs[0].nodes for index in (0, 1)}
+    [spinning] = places - told.stopped
+    onset = told.hang[0]
+    without(told, Window(onset + 12 * MINUTE, onset + 25 * MINUTE), spinning.partition("/")[0])
+    [hang] = live(world_of([told], "slurm"))
+    assert hang.start < onset + 6 * MINUTE
+
+
+@pytest.mark.parametrize("down_minutes", [(0, 0), (-3, 7), (20, 37)])
+def test_a_hang_is_dated_as_found_when_a_pass_would_have_found_it(down_minutes):
+    told = story(6, "all spin", step=60, shape=(1, 2), gaps=False)
+    without(told, Window(*(told.hang[0] + each * MINUTE for each in down_minutes)))
+    world = world_of([told], "slurm")
+    [hang] = live(world)
+    world.now = hang.found_at + 1
+    assert [each.holds_at(world.now) for each in live(world)] == [True]
+    world.now = hang.found_at - 2 * MINUTE - 1
+    assert live(world) == []

@@ -4,6 +4,7 @@ A verdict rests only on what came before it, and on no more than CONTEXT_SECONDS
 hangs already found. So it is the same however the time is cut into passes.
 """
 
+import math
 import re
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
@@ -34,6 +35,7 @@ _LEAST_WORK_SECONDS = 600
 _LEAST_MEASURED_SECONDS = LEAST_SECONDS / 2
 _LONGEST_GAP_SECONDS = 1500  # Until it is found. A longer one could hide a round of work.
 _LONGEST_DOUBT_SECONDS = 3600  # A stall that is too thinly measured by then is looked at anew.
+_TWO_SCRAPES_SECONDS = 120  # One sample cannot show that an exporter is alive.
 _DRIFT = 1.25  # A card draws a little less as it cools.
 _STOPPED_PCT, _WORKED_PCT = 5, 20
 CONTEXT_SECONDS = _LOOK_BACK_SECONDS + _LONGEST_DOUBT_SECONDS + 2 * BUCKET_SECONDS
@@ -132,7 +134,7 @@ def _own_cards(allocation: Allocation, holdings: list[Holding]) -> list[Holding]
 
 def _before(hang: Hang, since: float) -> Hang | None:
     spans = [each for each in hang.spans if each[0] < since]
-    found_later = any(start >= since and end <= hang.found_at for start, end, _ in hang.spans)
+    found_later = any(since <= start < hang.found_at for start, _, _ in hang.spans)
     if found_later or not spans:
         return None
     is_over = hang.over_at is not None and hang.over_at < since
@@ -168,13 +170,13 @@ class _JobHistory:
             if last and slot.start < min(since, last.hang.over_at or last.end - 1):
                 continue
             is_measured = slot.places >= self._places_during(slot)
+            # Work that is seen is work. But the cards that are not seen may be spinning.
+            if not is_measured and slot.busy <= _STOPPED_PCT:
+                continue
             if last and last.hang.over_at is None:
                 if not (slot.is_stalled and slot.watts <= _DRIFT * last.hang.hung_watts):
-                    # Work that is seen is work. But the cards that are not seen may be spinning.
-                    if is_measured or slot.busy > _STOPPED_PCT:
-                        last.hang = replace(last.hang, over_at=slot.start)
-                    continue
-                if is_measured and slot.start >= since:
+                    last.hang = replace(last.hang, over_at=slot.start)
+                elif is_measured and slot.start >= since:
                     last.slots.append(slot)
                     last.end = slot.end
                 continue
@@ -184,7 +186,7 @@ class _JobHistory:
                 if not (stall and _goes_on(stall, slot, level)):
                     stall, level = [], self._working_watts(slot, found)
                 stall += [slot] if level else []
-                if slot.start >= since and _is_long_enough(stall):
+                if slot.start >= since and stall and _long_enough_at(stall) <= slot.end:
                     found.append(_Found(self._hang(stall, level), stall, slot.end))
                     stall = []
         return found
@@ -236,7 +238,7 @@ class _JobHistory:
         return Hang(
             identity="",
             start=stall[0].start,
-            found_at=stall[-1].end,
+            found_at=_long_enough_at(stall),
             working_watts=round(level, 1),
             hung_watts=round(fmean(each.watts for each in stall), 1),
             rests_on=("utilisation", "power", *sorted(signals, key=str.lower)),
@@ -297,6 +299,13 @@ def _goes_on(stall: list[_Slot], slot: _Slot, level: float) -> bool:
     )
 
 
-def _is_long_enough(stall: list[_Slot]) -> bool:
-    measured = sum(each.seconds for each in stall)
-    return measured >= _LEAST_MEASURED_SECONDS and stall[-1].end - stall[0].start >= LEAST_SECONDS
+def _long_enough_at(stall: list[_Slot]) -> float:
+    """A pass need not wait for the newest slot to fill, so this may lie inside it."""
+    newest = stall[-1]
+    lacking = _LEAST_MEASURED_SECONDS - sum(each.seconds for each in stall[:-1])
+    if lacking > newest.seconds:
+        return math.inf
+    is_seen_at = (
+        newest.end - newest.seconds + min(newest.seconds, max(lacking, _TWO_SCRAPES_SECONDS))
+    )
+    return max(stall[0].start + LEAST_SECONDS, min(is_seen_at, newest.end))
