@@ -12,6 +12,7 @@ from gputally.dataset.marks import mark_file
 from gputally.dataset.open import open_dataset
 from gputally.model.errors import SourceError, UsageError
 from gputally.model.health import Mark, MarkState
+from gputally.model.node_names import node_and_index
 from gputally.model.readings import DeviceKind
 from gputally.reports.audit import journal_of
 from gputally.reports.health.report import episodes_of
@@ -54,9 +55,9 @@ def mark(config: Config, name: str, state: MarkState, note: str, by: str | None 
 def _mark_on(data: Dataset, name: str, state: MarkState, note: str, by: str) -> Mark:
     if not re.fullmatch(r"[\w./:-]+", name):
         raise UsageError(f"{name!r} is neither NODE/INDEX, such as a01/3, nor a UUID or a node.")
-    place = re.fullmatch(r"(.+)[/:](\d{1,4})", name)
-    index = int(place[2]) if place else None
-    outcome = episodes_of(data, [place[1] if place else name]).outcome
+    place = node_and_index(name)
+    node, index = place or (name, None)
+    outcome = episodes_of(data, [node]).outcome
     cards = [each for each in outcome.devices if each.hardware is DeviceKind.GPU]
     found = [each for each in cards if index in (None, each.index)]
     whole_node = bool(found) and not place

@@ -45,8 +45,6 @@ _FORMS = {
     (Step.SPARE, False): (None, _STOPPED),
     (Step.SPARE, True): (None, _SLIDING),
 }
-_SHORT = "JobID Partition GPUs GPUs-Unused Idle-Since GPU-Hours-Unused"
-_SHORT_HUNG = "JobID Partition GPUs Hung-Since GPU-Hours-Held"
 _LOGGED = "JobID Partition GPUs-Allocated GPUs-Unused Hours"
 _CELLS: dict[str, Callable[[dict[str, Any]], object]] = {
     "JobID": lambda job: job["id"],
@@ -73,16 +71,12 @@ class StopMailWriter:
         windows = {each.sliding for each in rule.schedules()}
         for (step, sliding), (key, _) in _FORMS.items():
             name = getattr(rule, key) if key and sliding in windows else None
-            warns = step in (Step.WARN, Step.REMIND)
-            if rule.OF_HANGS:
-                own = _OURS / f"hung_job_{'warning' if warns else 'stopped'}.txt"
-                self._templates[step, sliding] = own.read_text()
-            elif name or warns:
+            own = rule.WARNING_TEXT if step in (Step.WARN, Step.REMIND) else rule.STOPPED_TEXT
+            if name or not own:
                 named = replace(policy, rule=replace(rule, email_file=name or rule.email_file))
                 self._templates[step, sliding] = read_template(data.config, named)
             else:
-                own = _OURS / "cancel_zero_gpu_jobs_stopped.txt"
-                self._templates[step, sliding] = own.read_text()
+                self._templates[step, sliding] = (_OURS / own).read_text()
 
     def mail(self, step: Step, subjects: Sequence[Subject], greeting: str) -> Mail:
         """The subjects are one owner's, in one window."""
@@ -98,7 +92,7 @@ class StopMailWriter:
             "PARTITIONS": (not sliding and listed) or _distinct(jobs, "pool"),
             "NUM-JOBS": str(len(jobs)),
             "TABLE": _table(_FORMS[step, sliding][1], jobs),
-            "SHORT-TABLE": _table(_SHORT_HUNG if rule.OF_HANGS else _SHORT, largest) + more,
+            "SHORT-TABLE": _table(rule.JOB_COLUMNS, largest) + more,
             "COST": self._cost(jobs),
             "CONSEQUENCE": _consequences(step, jobs),
             "JOBSTATS": _command("jobstats", first["id"]),
@@ -121,10 +115,7 @@ class StopMailWriter:
 
     def summary(self, step: Step, subject: Subject) -> str:
         job = _facts(subject)
-        seen = (
-            f"{job['idle_gpus']:.4g} of the {counted(job['gpus'], 'GPU')} of {job['id']} sat idle."
-        )
-        seen = f"{job['id']} has probably hung." if self._rule.OF_HANGS else seen
+        seen = self._rule.SAW_JOB.format_map(job | {"gpus": counted(job["gpus"], "GPU")})
         # What lies ahead depends on the owner's mail, of which other channels know nothing.
         outcome = [_consequences(step, [job])] if step is Step.STOP else []
         return " ".join(" ".join([seen, self._cost([job]), *outcome]).split())
@@ -141,7 +132,7 @@ class StopMailWriter:
         hours = counted(round(sum(job["idle_gpu_hours"] for job in jobs), 2), "GPU-hour")
         costs = [job["cost"] for job in jobs]
         money = "" if None in costs else f", worth {sum(costs):,.2f} {self._data.settings.currency}"
-        return f"That is {hours} {'held for nothing' if self._rule.OF_HANGS else 'unused'}{money}."
+        return f"That is {hours} {self._rule.WASTED}{money}."
 
     def _numbers(self, sliding: bool) -> dict[str, float]:
         rule = self._rule

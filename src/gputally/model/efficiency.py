@@ -56,9 +56,15 @@ _EVIDENCE = {
     Reading.NVLINK_RX_BYTES_PER_SECOND: ("NVLink in", " GB/s"),
     Reading.NVLINK_BYTES_PER_SECOND: ("NVLink", " GB/s"),
 }
-_busy, _sm, _tensor, _fp64, _dram, _pcie_in, _pcie_out, _nvlink_in, _nvlink_both = (
-    pl.col(str(name)) for name in _EVIDENCE
-)
+_busy = pl.col("util_pct")
+_sm = pl.col(Reading.SM_ACTIVE_PCT.value)
+_tensor = pl.col(Reading.TENSOR_ACTIVE_PCT.value)
+_fp64 = pl.col(Reading.FP64_ACTIVE_PCT.value)
+_dram = pl.col(Reading.DRAM_ACTIVE_PCT.value)
+_pcie_in = pl.col(Reading.PCIE_RX_BYTES_PER_SECOND.value)
+_pcie_out = pl.col(Reading.PCIE_TX_BYTES_PER_SECOND.value)
+_nvlink_in = pl.col(Reading.NVLINK_RX_BYTES_PER_SECOND.value)
+_nvlink_both = pl.col(Reading.NVLINK_BYTES_PER_SECOND.value)
 
 
 def activity() -> pl.Expr:

@@ -8,6 +8,12 @@ from functools import lru_cache
 LOOPBACK_NAMES = frozenset({"localhost", "127.0.0.1", "::1"})
 
 
+def node_and_index(name: str) -> tuple[str, int] | None:
+    """Of a card that is written as `a01/3` or `a01:3`."""
+    found = re.fullmatch(r"(.+)[/:](\d{1,4})", name)
+    return (found[1], int(found[2])) if found else None
+
+
 def is_address(name: str) -> bool:
     return ":" in name or re.fullmatch(r"[\d.]+", name) is not None
 

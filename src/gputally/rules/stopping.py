@@ -267,7 +267,7 @@ def _silenced_clusters(
     blank = Counter(job.first.cluster for job, seen in lately.items() if seen.reads_zero)
     return {
         cluster: f"{count} of the {measured[cluster]} measured jobs on its cluster "
-        f"{'look hung' if rule.OF_HANGS else 'read 0%'} at once, {SILENCED}"
+        f"{rule.BLANK} at once, {SILENCED}"
         for cluster, count in blank.items()
         if 0 < rule.fleet_guard_jobs <= count and count >= FLEET_IDLE_SHARE * measured[cluster]
     }

@@ -13,7 +13,7 @@ from gputally.model.errors import SourceError, UsageError
 from gputally.model.fleet import Snapshot
 from gputally.model.health import Finding, Mark
 from gputally.model.node_index import Listed
-from gputally.model.node_names import NodeNames
+from gputally.model.node_names import NodeNames, node_and_index
 from gputally.model.readings import Device, DeviceKind, Reading
 from gputally.model.report import Column, Kind, Report, Row, Table
 from gputally.model.telemetry import Chunk, Latest, Query, Telemetry
@@ -103,8 +103,8 @@ def card_report(data: Dataset, name: str) -> Report:
 
 def _find(data: Dataset, telemetry: Telemetry, name: str) -> tuple[Device, Latest]:
     """The card, and the latest readings of its node."""
-    if place := re.fullmatch(r"(.+)[/:](\d{1,4})", name):
-        query = Query(readings=_LATEST, nodes=(place[1],))
+    if place := node_and_index(name):
+        query = Query(readings=_LATEST, nodes=(place[0],))
     elif re.fullmatch(r"[\w./:-]{5,}", name):
         query = Query(readings=_LATEST, uuids=(name,))
     else:
@@ -114,7 +114,7 @@ def _find(data: Dataset, telemetry: Telemetry, name: str) -> tuple[Device, Lates
     def among(devices: Iterable[Device]) -> list[Device]:
         cards = (each for each in devices if each.hardware is DeviceKind.GPU and not each.instance)
         if place:
-            return [each for each in cards if each.index == int(place[2]) and names.find(each.node)]
+            return [each for each in cards if each.index == place[1] and names.find(each.node)]
         return [each for each in cards if each.uuid == name]
 
     latest = telemetry.latest(query)

@@ -11,6 +11,12 @@ class StopHungJobs(CancelZeroGpuJobs, frozen=True, kw_only=True):
     SUBJECT: ClassVar = "Your job has probably hung"
     CHANGE: ClassVar = "If the job's log no longer advances, restart it from its last checkpoint."
     OF_HANGS: ClassVar = True
+    SAW_JOB: ClassVar = "{id} has probably hung."
+    WASTED: ClassVar = "held for nothing"
+    BLANK: ClassVar = "look hung"
+    JOB_COLUMNS: ClassVar = "JobID Partition GPUs Hung-Since GPU-Hours-Held"
+    WARNING_TEXT: ClassVar = "hung_job_warning.txt"
+    STOPPED_TEXT: ClassVar = "hung_job_stopped.txt"
 
     def is_wasted(self, gpu: GpuObservation, *, newest: bool) -> bool:
         return gpu.hung

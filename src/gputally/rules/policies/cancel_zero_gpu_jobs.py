@@ -70,7 +70,14 @@ class CancelZeroGpuJobs(Rule, frozen=True, kw_only=True):
     SUBJECT: ClassVar = "Jobs with 0% GPU Utilization"
     JUDGED_BY_ENGINE: ClassVar = False
     CHANGE: ClassVar = "End work that is no longer needed, and ask only for GPUs that it will use."
-    OF_HANGS: ClassVar[bool] = False
+    OF_HANGS: ClassVar[bool] = False  # It goes by hangs, which must be read beside the samples.
+    # The words of its notices. `SAW_JOB` is for channels other than the owner's mail.
+    SAW_JOB: ClassVar[str] = "{idle_gpus:.4g} of the {gpus} of {id} sat idle."
+    WASTED: ClassVar[str] = "unused"
+    BLANK: ClassVar[str] = "read 0%"
+    JOB_COLUMNS: ClassVar[str] = "JobID Partition GPUs GPUs-Unused Idle-Since GPU-Hours-Unused"
+    WARNING_TEXT: ClassVar[str | None] = None  # A file beside this one. None: as `email_file` says.
+    STOPPED_TEXT: ClassVar[str] = "cancel_zero_gpu_jobs_stopped.txt"
     MAIL_COLUMNS: ClassVar = ()
     LOG_COLUMNS: ClassVar = ()
 
