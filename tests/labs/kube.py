@@ -197,6 +197,26 @@ class KubeLab:
                 made = self.patch(f"{path}/status", {"status": each["status"]})
         return made
 
+    def expose(self, name, server, labels, port=9090, port_name="web"):
+        """The Service `NAMESPACE/NAME` before a server that listens on `own_address`.
+
+        The proxy takes only an endpoint that is a pod's, and the lab has no endpoints controller.
+        """
+        namespace, _, name = name.partition("/")
+        behind = pod(name, namespace=namespace, schedulerName="none")
+        self.create(behind)
+        self.patch(f"{_path_of_pod(behind)}/status", {"status": {"podIP": server.host}})
+        target = {"kind": "Pod", "name": name, "namespace": namespace}
+        subset = {
+            "addresses": [{"ip": server.host, "targetRef": target}],
+            "ports": [{"name": port_name, "port": server.port}],
+        }
+        spec = {"clusterIP": "None", "ports": [{"name": port_name, "port": port}]}
+        self.create(
+            thing("v1", "Service", name, namespace, labels=labels, spec=spec),
+            thing("v1", "Endpoints", name, namespace, subsets=[subset]),
+        )
+
     def namespace(self, name):
         if name and name not in self._namespaces:
             self.http.post("/api/v1/namespaces", json={"metadata": {"name": name}})
@@ -297,6 +317,8 @@ class KubeLab:
 
 
 def _plural(kind):
+    if kind == "Endpoints":
+        return "endpoints"
     return kind.lower() + ("es" if kind.endswith("s") else "s")
 
 

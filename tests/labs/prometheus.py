@@ -59,7 +59,7 @@ def exposition(lines):
 class Exporter:
     """Serves `text`: a string, or a function of the request that returns one or (status, text)."""
 
-    def __init__(self, text="", tls=None):
+    def __init__(self, text="", tls=None, host="127.0.0.1"):
         self.text = text
         self.requests = []
         exporter = self
@@ -81,10 +81,11 @@ class Exporter:
             def log_message(self, *_):
                 pass
 
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self._server = ThreadingHTTPServer((host, 0), Handler)
+        self.host, self.port = host, self._server.server_port
         if tls:
             self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
-        self.base = f"{'https' if tls else 'http'}://127.0.0.1:{self._server.server_port}"
+        self.base = f"{'https' if tls else 'http'}://{host}:{self.port}"
         self.url = f"{self.base}/metrics"
 
     def __enter__(self):
@@ -99,10 +100,10 @@ class Exporter:
 class _Server:
     program: str
 
-    def __init__(self, flags=(), prefix=""):
+    def __init__(self, flags=(), prefix="", host="127.0.0.1"):
         require(self.program)
-        self.port = free_port()
-        self.url = f"http://127.0.0.1:{self.port}{prefix}"
+        self.host, self.port = host, free_port(host)
+        self.url = f"http://{host}:{self.port}{prefix}"
         self._flags = list(flags)
         self._folder = tempfile.TemporaryDirectory(prefix="gputally-lab-")
         self.folder = Path(self._folder.name)
@@ -175,8 +176,8 @@ class Prometheus(_Server):
 
     program = "prometheus"
 
-    def __init__(self, scrape=(), flags=(), prefix="", interval="1s"):
-        super().__init__(flags, prefix)
+    def __init__(self, scrape=(), flags=(), prefix="", interval="1s", host="127.0.0.1"):
+        super().__init__(flags, prefix, host)
         jobs = [
             target
             if isinstance(target, dict)
@@ -190,7 +191,7 @@ class Prometheus(_Server):
         return [
             f"--config.file={self.folder / 'prometheus.yml'}",
             f"--storage.tsdb.path={self.folder / 'data'}",
-            f"--web.listen-address=127.0.0.1:{self.port}",
+            f"--web.listen-address={self.host}:{self.port}",
             f"--web.external-url={self.url}",
             "--web.enable-remote-write-receiver",
             # The head takes samples as old as half a block.
@@ -218,7 +219,7 @@ class VictoriaMetrics(_Server):
     def _arguments(self):
         return [
             f"-storageDataPath={self.folder / 'data'}",
-            f"-httpListenAddr=127.0.0.1:{self.port}",
+            f"-httpListenAddr={self.host}:{self.port}",
             "-retentionPeriod=13",
             "-search.disableCache",
             "-memory.allowedBytes=200000000",

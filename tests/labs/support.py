@@ -20,9 +20,9 @@ def require(*programs, path=None):
         unavailable(f"needs {', '.join(missing)}; .ci/run installs the lab servers")
 
 
-def free_port():
+def free_port(host="127.0.0.1"):
     with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
+        probe.bind((host, 0))
         return probe.getsockname()[1]
 
 

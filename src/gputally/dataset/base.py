@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from gputally.config.load import Config
 from gputally.model.asker import Asker, KnowsOwnNamespaces, login_name
+from gputally.model.checks import Check
 from gputally.model.errors import SourceError, UnknownWorkload, UsageError
 from gputally.model.fleet import Snapshot
 from gputally.model.prices import PriceList
@@ -58,6 +59,11 @@ class FactQuery(Struct, frozen=True):
     hours: bool = True  # False spares their work where they will not be asked for.
 
 
+class PrometheusSearch(Struct, frozen=True):
+    found: str | None = None  # A URL, as the setting `prometheus` takes it.
+    check: Check | None = None  # What was chosen, or why nothing was.
+
+
 class Dataset(ABC):
     """Opened anew for each report: it has one `now`, and gathers that report's remarks."""
 
@@ -68,6 +74,9 @@ class Dataset(ABC):
     every_cluster: tuple[str, ...] = ()  # The widest choice of clusters that costs nothing more.
     served = False  # It is read for others, so this process's own quotas say nothing of theirs.
     telemetry_timeout: float | None = None  # In seconds, for a report that must not wait long.
+    # Any tenant can label a Service, so only `dispatch.answer` sets this, for read-only reports.
+    may_find_prometheus = False
+    own_cards_first = False  # This machine's cards go before a Prometheus that is only found.
     simulated = False
     anonymized = False
     _has_summed_samples = False  # So a run's samples cost hardly more than its summary.
@@ -89,6 +98,11 @@ class Dataset(ABC):
     @cached_property
     def telemetry(self) -> Telemetry | None:
         return self._open_telemetry()
+
+    @property
+    def prometheus_search(self) -> PrometheusSearch:
+        """Empty unless `may_find_prometheus` is set and the settings name no telemetry."""
+        return PrometheusSearch()
 
     @cached_property
     def asker(self) -> Asker:

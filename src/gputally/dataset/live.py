@@ -8,7 +8,7 @@ from threading import Thread
 from typing import TYPE_CHECKING
 
 from gputally.config.load import Config
-from gputally.dataset.base import Dataset, FactQuery
+from gputally.dataset.base import Dataset, FactQuery, PrometheusSearch
 from gputally.dataset.connect.schedulers import open_schedulers
 from gputally.model.progress import Progress, silent
 from gputally.model.runs import Run
@@ -61,15 +61,23 @@ class LiveDataset(Dataset):
     def telemetry_or_local(self) -> Telemetry | None:
         if self.telemetry or self.offline:
             return self.telemetry
-        from gputally.dataset.connect.telemetry import cleaned
-        from gputally.sources.telemetry.nvml import open_local
+        from gputally.dataset.connect.telemetry import cleaned, own_cards
 
-        feed = open_local(self.remarks, self.settings.timeout, self.now)
+        feed = self.once(own_cards)
         return cleaned(feed, self) if feed else None
 
     @property
+    def prometheus_search(self) -> PrometheusSearch:
+        own = self.settings
+        if not self.may_find_prometheus or own.prometheus or own.scrape or self.offline:
+            return PrometheusSearch()
+        from gputally.dataset.connect.telemetry import search_prometheus
+
+        return self.once(search_prometheus)
+
+    @property
     def has_sample_history(self) -> bool:
-        return bool(self.settings.prometheus)
+        return bool(self.settings.prometheus or self.prometheus_search.found)
 
     def first_sample_at(self, window: Window) -> float | None:
         return self.feed.first_sample_at(window) if self.feed else None

@@ -38,6 +38,10 @@ class Remarks:
     def note(self, message: str) -> None:
         self._own._notes[message] = None
 
+    def note_unmuted(self, message: str) -> None:
+        """For what holds for the whole report, whichever part of it came upon it first."""
+        self._notes[message] = None
+
     @contextmanager
     def tolerating(self, source: str, kind: type[SourceError] = SourceError) -> Iterator[None]:
         """Turn a failure of `source` inside the block into a problem, and carry on after it."""

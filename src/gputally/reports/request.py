@@ -96,6 +96,7 @@ class Request(Struct, frozen=True):
 
     live: ClassVar[bool] = False  # It is about the systems themselves: no store stands in.
     prefers_store: ClassVar[bool] = False  # The default store is read even beside live systems.
+    own_cards_first: ClassVar[bool] = False  # Without named telemetry, it is about this machine.
     watchable: ClassVar[bool] = False  # Its command has --watch.
 
     def answer(self, data: Dataset) -> Report:
@@ -111,6 +112,11 @@ class Request(Struct, frozen=True):
         """It is all about one workload."""
         arguments = {each.name for each in self.parameters() if each.positional}
         return "id" in arguments & dict(self.given()).keys()
+
+    @property
+    def is_dry_run(self) -> bool:
+        """For a request that can act, and so is not registered: as given, it only reads."""
+        return False
 
     def next_in_watch(self, report: Report) -> Self | None:
         """What --watch asks after this report. None ends it."""

@@ -30,6 +30,10 @@ class ActOnAlertsRequest(AlertsRequest, frozen=True):
     digest: Annotated[bool, Option("Gather each person's findings into one mail.")] = False
     preview: Annotated[bool, Option("Also show each mail's text, on standard error.")] = False
 
+    @property
+    def is_dry_run(self) -> bool:
+        return not (self.send or self.enforce)
+
     def answer(self, data: Dataset) -> Report:
         if not (self.send or self.enforce or self.preview):
             return super().answer(data)

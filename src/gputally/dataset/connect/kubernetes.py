@@ -2,9 +2,11 @@
 
 import os
 import shutil
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from gputally.dataset.base import Dataset
 from gputally.model.errors import SourceError, UsageError
@@ -12,8 +14,10 @@ from gputally.model.scheduler import Scheduler
 from gputally.sources.kubernetes.settings import KubernetesSettings
 
 if TYPE_CHECKING:
+    from gputally.sources.kubernetes.access.api import Api
     from gputally.sources.kubernetes.access.kubeconfig import Access
     from gputally.sources.kubernetes.readers import Reader
+    from gputally.sources.kubernetes.scheduler import Kubernetes
 
 
 def connect(data: Dataset) -> Scheduler | None:
@@ -32,6 +36,29 @@ def connect(data: Dataset) -> Scheduler | None:
     from gputally.sources.kubernetes.scheduler import Kubernetes
 
     return Kubernetes(readers, settings, data.remarks, StateMetrics(data, settings))
+
+
+def api_at(data: Dataset, url: str) -> "Api | None":
+    """The API server at that URL: of a cluster that is read, or else of any context."""
+    from gputally.sources.kubernetes.access.kubeconfig import Kubeconfig
+    from gputally.sources.kubernetes.readers import ApiReader
+
+    def openers() -> Iterator[Callable[[], "Api"]]:
+        if not data.offline:
+            for each in (each for each in data.schedulers if each.system == "kubernetes"):
+                yield from (partial(cast("Kubernetes", each).api, name) for name in each.clusters)
+        settings = data.config.section("kubernetes", KubernetesSettings)
+        with suppress(SourceError):
+            config = Kubeconfig(_kubeconfig_files(data.settings.kubeconfig))
+            for name in sorted(config.contexts, key=lambda name: name != config.current):
+                access = partial(config.access, name)
+                yield ApiReader(name, access, settings, data.settings.timeout).api
+
+    for open_api in openers():
+        with suppress(SourceError):
+            if (api := open_api()).url == url:
+                return api
+    return None
 
 
 def _saved(data: Dataset, settings: KubernetesSettings) -> list["Reader"]:

@@ -64,7 +64,7 @@ class StateMetrics:
 
         reason = "It needs --prometheus."
         try:
-            if self._data.settings.prometheus and self._series:
+            if self._data.has_sample_history and self._series:
                 return diagnose(self._series, self._settings, gpu_nodes, self._data.now)
         except SourceError as error:
             reason = str(error)

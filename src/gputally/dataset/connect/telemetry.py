@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from gputally.dataset.base import Dataset
-from gputally.model.errors import SourceError
+from gputally.dataset.base import Dataset, PrometheusSearch
+from gputally.model.errors import SourceError, UsageError
 from gputally.model.pseudonyms import Pseudonyms
 from gputally.model.remarks import Remarks
 from gputally.model.scheduler import Reply, RunQuery
@@ -18,15 +18,16 @@ if TYPE_CHECKING:
 
 NO_TELEMETRY = (
     "Name a Prometheus server with --prometheus URL, an exporter with --scrape URL, or a saved "
-    "scrape with --from FILE. A server inside Kubernetes needs `kubectl port-forward` first."
+    "scrape with --from FILE. On Kubernetes, `gputally doctor` looks for the server."
 )
 
 
 def open_feed(data: Dataset) -> "ExporterFeed | None":
     settings, saved = data.settings, data.saved("telemetry")
-    if not (settings.prometheus or settings.scrape or saved):
+    if not (settings.prometheus or settings.scrape or saved or data.prometheus_search.found):
         return None
     from gputally.dataset.connect.exporters import exporter_urls
+    from gputally.dataset.connect.prometheus import prometheus_of
     from gputally.sources.telemetry.feed import ExporterFeed
     from gputally.sources.telemetry.saved import RECORDED
     from gputally.sources.telemetry.settings import TelemetrySettings
@@ -38,13 +39,35 @@ def open_feed(data: Dataset) -> "ExporterFeed | None":
         data.config.section("telemetry", TelemetrySettings),
         data.remarks,
         data.now,
-        prometheus=settings.prometheus if live else None,
+        prometheus=prometheus_of(data) if live else None,
         exporters=exporter_urls(data) if live else (),
         saved=saved,
         timeout=settings.timeout or data.telemetry_timeout,
         progress=data.progress,
         only_node=lambda: _only_saved_node(data),
     )
+
+
+def own_cards(data: Dataset) -> Feed | None:
+    from gputally.sources.telemetry.nvml import open_local
+
+    return open_local(data.remarks, data.settings.timeout, data.now)
+
+
+def search_prometheus(data: Dataset) -> PrometheusSearch:
+    """Imports nothing unless Kubernetes is read."""
+    try:
+        systems = {each.system for each in data.schedulers}
+    except UsageError:  # Whoever needs the scheduler says so.
+        return PrometheusSearch()
+    is_named = not data.config.named.isdisjoint({"scheduler", "cluster", "kubeconfig"})
+    if "kubernetes" not in systems or (
+        data.own_cards_first and not is_named and data.once(own_cards)
+    ):
+        return PrometheusSearch()
+    from gputally.dataset.connect.prometheus import search
+
+    return search(data)
 
 
 def _only_saved_node(data: Dataset) -> str | None:

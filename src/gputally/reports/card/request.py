@@ -14,6 +14,7 @@ class CardRequest(Request, frozen=True):
     gputally card a01/3 --prometheus http://localhost:9090 --since 6h
     """
 
+    own_cards_first = True
     watchable = True
 
     card: Annotated[str, Option(positional=True, alias="name")]

@@ -27,9 +27,12 @@ def doctor_report(data: Dataset) -> Report:
     telemetry = data.telemetry_or_local
     checks = list(_schedulers(data, has_telemetry=telemetry is not None))
     counters: list[str] = []
+    if search := data.prometheus_search.check:
+        checks.append(search)
     if telemetry is None:
         detail = "None is configured, so use is known only where Slurm has stored a summary."
-        checks.append(Check("telemetry", Status.WARNING, detail, NO_TELEMETRY))
+        remedy = "See prometheus-search." if search else NO_TELEMETRY
+        checks.append(Check("telemetry", Status.WARNING, detail, remedy))
     else:
         from gputally.reports.doctor.telemetry import TelemetryDoctor
 
@@ -55,6 +58,7 @@ def doctor_report(data: Dataset) -> Report:
     ]
     report = data.report("doctor", "Doctor", tables, headline=_headline(checks))
     report.problems = []  # Each is a line of the table.
+    report.notes = [each for each in report.notes if not (search and search.detail in each)]
     return report
 
 

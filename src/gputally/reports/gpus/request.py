@@ -15,6 +15,7 @@ class GpusRequest(Request, frozen=True):
     gputally gpus --scrape a01:9400 --watch
     """
 
+    own_cards_first = True
     watchable = True
 
     nodelist: NodeLists = ()

@@ -12,6 +12,7 @@ class HealthRequest(Request, frozen=True):
     gputally health --prometheus http://prometheus:9090 --since 24h
     """
 
+    own_cards_first = True
     watchable = True
 
     nodelist: NodeLists = ()

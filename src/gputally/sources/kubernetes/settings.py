@@ -26,3 +26,4 @@ class KubernetesSettings(Struct, frozen=True, kw_only=True, rename="kebab"):
 
     # The label that tells clusters apart in a Prometheus that serves several.
     cluster_label: str = "cluster"
+    find_prometheus: bool = True  # For read-only reports, where no telemetry is named.

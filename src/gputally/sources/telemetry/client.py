@@ -127,7 +127,7 @@ class Client:
         self._retries = settings.retries
         self._timeout = timeout
         self._secrets = [each for url in urls for each in (url.password, *url.params.values())]
-        near = all(url.host in _LOOPBACK for url in urls)
+        near = bool(urls) and all(url.host in _LOOPBACK for url in urls)
         secure = any(url.scheme == "https" for url in urls)
         headers = {"User-Agent": f"gputally/{__version__}"}
         if near:  # Compression would only cost both sides time.
@@ -168,9 +168,7 @@ class Client:
     def _send(self, request: httpx.Request, origin: str, auth: httpx.Auth | None) -> HttpReply:
         slow = f"{origin} did not answer within {self._timeout:g} s. Raise `timeout` if it is slow."
         try:
-            response = http.exchange(
-                self._http, request, seconds=self._timeout, max_bytes=MAX_BODY_BYTES, auth=auth
-            )
+            response = self._exchange(request, auth)
         except http.OversizeError:
             raise TooLargeError(
                 f"{origin} sent more than {MAX_BODY_BYTES >> 20} MiB. Check its URL, or have it "
@@ -185,6 +183,11 @@ class Client:
             said = http.without_credentials(reason_in(response.content), request, self._secrets)
             raise _refusal(response, said, origin)
         return HttpReply(response.content, _clock_ahead_seconds(response))
+
+    def _exchange(self, request: httpx.Request, auth: httpx.Auth | None) -> httpx.Response:
+        return http.exchange(
+            self._http, request, seconds=self._timeout, max_bytes=MAX_BODY_BYTES, auth=auth
+        )
 
 
 def _clock_ahead_seconds(response: httpx.Response) -> float | None:

@@ -33,7 +33,7 @@ MOST_RECORDED_SAMPLES = 5_000_000
 MAX_UNLISTED_DAYS = 400
 _LONG_READ_SECONDS = 100 * SECONDS_PER_DAY
 _RECORDED_SECONDS_AT_A_GO = 600
-_QUERY_TIMEOUT_SECONDS = 130  # Prometheus gives up after 120, and says why.
+QUERY_TIMEOUT_SECONDS = 130  # Prometheus gives up after 120, and says why.
 _SCRAPE_TIMEOUT_SECONDS = 10
 _NO_GPU_METRICS = "Run `gputally doctor`, or map another exporter under telemetry.metrics."
 
@@ -45,7 +45,7 @@ class ExporterFeed:
         remarks: Remarks,
         now: float,
         *,
-        prometheus: str | None = None,
+        prometheus: str | Prometheus | None = None,
         exporters: Sequence[str] = (),
         saved: Sequence[Reply] = (),
         timeout: float | None = None,
@@ -64,10 +64,10 @@ class ExporterFeed:
         self._translator = Translator(settings, self._tables, remarks)
         self._exporters = [parse_url(each, "--scrape") for each in exporters]
         self.expects_samples = True  # Whether a window without samples is reported as a problem.
-        self._server = None
-        if prometheus:
+        self._server = prometheus if isinstance(prometheus, Prometheus) else None
+        if prometheus and isinstance(prometheus, str):
             url = parse_url(prometheus, "--prometheus")
-            client = Client(settings, [url], timeout or _QUERY_TIMEOUT_SECONDS)
+            client = Client(settings, [url], timeout or QUERY_TIMEOUT_SECONDS)
             self._server = Prometheus(url, client, settings)
 
     def recent(self, query: Query) -> Samples:

@@ -81,6 +81,11 @@ class TelemetrySettings(Struct, frozen=True, kw_only=True, rename="kebab"):
         return "TelemetrySettings(...)"  # It holds secrets.
 
     @property
+    def has_credentials(self) -> bool:
+        in_header = "authorization" in map(str.lower, self.headers)
+        return bool(self.token or self.token_file or self.username or self.client_cert or in_header)
+
+    @property
     def matchers(self) -> str:
         return self.selector.strip().removeprefix("{").removesuffix("}").strip().rstrip(",")
 

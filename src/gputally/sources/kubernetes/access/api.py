@@ -70,18 +70,27 @@ class Api:
         self._credential: Credential | None = None
         self._current: httpx.Client | None = None
         self._clients: list[httpx.Client] = []
+        self._open_blocks = 0
         address = access.server.server.rstrip("/")
         self._base = address if "://" in address else f"https://{address}"
 
     @property
+    def url(self) -> str:
+        return http.shown_url(self._base)
+
+    @property
     def place(self) -> str:
-        return f"Kubernetes cluster {self.access.name} ({http.shown_url(self._base)})"
+        return f"Kubernetes cluster {self.access.name} ({self.url})"
 
     def __enter__(self) -> "Api":
+        self._open_blocks += 1
         return self
 
     def __exit__(self, *_: object) -> None:
-        """Closes the connections. The credential is kept, so that a plugin asks only once."""
+        """The last closes the connections. The credential is kept, so a plugin asks only once."""
+        self._open_blocks -= 1
+        if self._open_blocks:
+            return
         self._current = None
         while self._clients:
             self._clients.pop().close()
@@ -153,6 +162,18 @@ class Api:
         headers = {"Accept": _JSON, "Content-Type": content_type}
         return self._authenticated(method, path, content=content, headers=headers)
 
+    def relay(self, request: httpx.Request, *, seconds: float, max_bytes: int) -> httpx.Response:
+        """Sends another client's request to this server. Raises what `http.exchange` raises."""
+        url = httpx.URL(self._base).copy_with(raw_path=request.url.raw_path)
+        timeout = httpx.Timeout(seconds, connect=min(seconds, CONNECT_SECONDS))
+        parts: dict[str, Any] = {"content": request.read(), "headers": request.headers}
+
+        def send(client: httpx.Client) -> httpx.Response:
+            own = client.build_request(request.method, url, timeout=timeout, **parts)
+            return http.exchange(client, own, seconds=seconds, max_bytes=max_bytes)
+
+        return self._renewing(send)
+
     def _request(self, path: str, query: Mapping[str, str], accept: str) -> bytes:
         def attempt() -> bytes:
             response = self._authenticated("GET", path, params=query, headers={"Accept": accept})
@@ -163,11 +184,14 @@ class Api:
         return with_retries(attempt, attempts=MAX_ATTEMPTS, max_pause_seconds=MAX_WAIT_SECONDS)
 
     def _authenticated(self, method: str, path: str, **parts: Any) -> httpx.Response:
+        return self._renewing(lambda client: self._exchange(client, method, path, **parts))
+
+    def _renewing(self, send: Callable[[httpx.Client], httpx.Response]) -> httpx.Response:
         """After a 401, the request is sent once more with a renewed credential."""
         client = self._client(refused=None)
-        response = self._exchange(client, method, path, **parts)
+        response = send(client)
         if response.status_code == httpx.codes.UNAUTHORIZED:
-            return self._exchange(self._client(refused=client), method, path, **parts)
+            return send(self._client(refused=client))
         return response
 
     def _exchange(
