@@ -14,6 +14,17 @@ from gputally.reports.registry import REQUESTS, request_type
 _FILES = Path(__file__).with_name("commands").iterdir()
 _MODULES = {file.stem for file in _FILES if file.suffix == ".py"} - {"__init__"}
 
+# The sections of --help, by who asks. A test fails for a command that is in none.
+GROUPS = {
+    "If you run jobs": "free waits job run gpus rightsize why",
+    "If you lead a team, or pay": "overview workloads inference ledger statement budgets",
+    "If you plan the fleet": "whatif mig-plan",
+    "If you keep the nodes running": "nodes health card mark reliability",
+    "If you set the rules": "alerts backtest exempt audit impact",
+    "If you run gputally": "demo setup doctor config collect serve token store record",
+    "If you come from another tool": " ".join(DROP_INS),
+}
+
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
@@ -27,6 +38,18 @@ class _Commands(click.Group):
             return command
         known = cmd_name in self.list_commands(ctx)
         return command_for(cmd_name, request_type(cmd_name)) if known else None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, self.list_commands(ctx)))  # The same in every section.
+        for heading, names in GROUPS.items():
+            commands = {name: self.get_command(ctx, name) for name in names.split()}
+            rows = [
+                (name.ljust(width), command.get_short_help_str(limit=200))
+                for name, command in commands.items()
+                if command
+            ]
+            with formatter.section(heading):
+                formatter.write_dl(rows)
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]
