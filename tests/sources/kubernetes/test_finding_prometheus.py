@@ -149,9 +149,10 @@ def test_nothing_else_even_asks_a_found_server(cluster, ask, own_address, smtp, 
 
     stopping = "cancel-zero-gpu-jobs: {sampling_period_minutes: 15, cancel_minutes: 30}\n"
     secrets = "telemetry: {token: s3cret, tenant: s3cret, headers: {X-Key: s3cret}}\n"
+    lab = ("--kubeconfig", cluster.kubeconfig)
     with Exporter("", host=own_address) as tenants:
         cluster.expose("ml/prometheus", tenants, STACK)
-        enforced = ask("alerts", "--enforce", config=smtp.config + stopping)
+        enforced = ask("alerts", "--enforce", *lab, config=smtp.config + stopping)
         assert "Set `prometheus` in the config" in enforced.stderr
         config = read_config(None, {"kubeconfig": str(cluster.kubeconfig)})
         answer("workloads", ClosingRequest(close=True), config)
@@ -160,7 +161,7 @@ def test_nothing_else_even_asks_a_found_server(cluster, ask, own_address, smtp, 
         assert len(served["tables"]["workloads"]["rows"]) == 1
         assert tenants.requests == []
 
-        ask("workloads", config=secrets)
+        ask("workloads", *lab, config=secrets)
         sent = "".join(str(each.headers) for each in tenants.requests)
         assert "gputally/" in sent
         assert "s3cret" not in sent
