@@ -3,12 +3,14 @@
 import os
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 
 from msgspec.structs import asdict
 
 from gputally.config.decode import nearest
 from gputally.dataset.base import Dataset
-from gputally.model.errors import SourceError, UsageError
+from gputally.dataset.open import open_dataset
+from gputally.model.errors import GputallyError, SourceError, UsageError
 from gputally.model.exemptions import Exemption, Granted
 from gputally.reports.alerts.exemptions import exemption_file, unknown_names
 from gputally.reports.audit import journal_of
@@ -34,6 +36,17 @@ def doubts_about(data: Dataset, exemption: Exemption) -> Iterator[str]:
             data.find(run_id)
         except SourceError:
             yield f"No job or workload {run_id!r} is known here."
+
+
+def known_to_store(data: Dataset, exemption: Exemption) -> bool:
+    """The config's store may hold clusters that cannot be asked from this machine."""
+    if not data.settings.store:
+        return False
+    try:
+        with closing(open_dataset(data.config)) as stored:
+            return not any(doubts_about(stored, exemption))
+    except GputallyError:
+        return False
 
 
 def grant(data: Dataset, exemption: Exemption) -> Granted:

@@ -37,7 +37,7 @@ def add(load: Callable[[], Config], reason: str, force: bool, **names: Any) -> N
     gputally exempt add ann --until 2027-03-31 --reason "thesis deadline"
     gputally exempt add --id 4711 --rule cancel-zero-gpu-jobs --until 3d --reason debugging
     """
-    from gputally.actions.exempting import doubts_about, grant
+    from gputally.actions.exempting import doubts_about, grant, known_to_store
 
     given = click.get_current_context().params
     try:
@@ -57,7 +57,8 @@ def add(load: Callable[[], Config], reason: str, force: bool, **names: Any) -> N
     if exemption.ends_at <= time.time():
         raise UsageError(f"--until: {exemption.until} has passed. Name a later day.")
     data = _local(load())
-    if not force and (doubts := [*doubts_about(data, exemption)]):
+    doubts = [] if force else [*doubts_about(data, exemption)]
+    if doubts and not known_to_store(data, exemption):
         raise UsageError(f"{' '.join(doubts)} Nothing was changed; --force adds it as it is.")
     granted = grant(data, exemption)
     say(f"Exempt until {granted.until}: {granted.scope}. Its number is {granted.number}.")

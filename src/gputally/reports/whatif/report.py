@@ -68,7 +68,7 @@ def whatif_report(
         tables.unplaced_table({name: each.unplaced for name, each in outcomes.items()}),
         tables.curve_table(points, currency),
     ]
-    headline = " ".join(_headline(rows, currency))
+    headline = " ".join(_headline(rows, currency, curve=curve))
     if PERHAPS_HIDDEN in data.remarks.notes:
         headline += " Only one person's jobs are seen; if others are hidden, none of this holds."
     return data.report("whatif", "What if", listed, window=window, headline=headline)
@@ -151,7 +151,7 @@ def _savings(
     return changed, said
 
 
-def _headline(rows: dict[str, Row], currency: str) -> Iterator[str]:
+def _headline(rows: dict[str, Row], currency: str, *, curve: bool) -> Iterator[str]:
     recorded, replayed, changed = rows["recorded"], rows["replayed"], rows.get("changed")
     if changed and (lost := changed["unplaced_runs"] - replayed["unplaced_runs"]) > 0:
         yield (
@@ -166,7 +166,8 @@ def _headline(rows: dict[str, Row], currency: str) -> Iterator[str]:
             f"a {word} of {duration_text(replayed[key])}" for key, word in _PERCENTILES.items()
         )
         yield f"On today's nodes the replay gives waits with {' and '.join(waits)}."
-        yield "Try --add MODEL=CARDS, --remove MODEL=CARDS or --curve."
+        if not curve:
+            yield "Try --add MODEL=CARDS, --remove MODEL=CARDS or --curve."
     elif changed["runs"]:
         median, p90 = (_from_to(replayed[key], changed[key]) for key in _PERCENTILES)
         said = f"{changed['change']}, the median wait {median} and the 90th percentile {p90}."
