@@ -22,7 +22,8 @@ from tests.demo.conftest import NOW
 # The command as `make demo` runs it, but on the store that the run above has filled.
 SERVING = """
 from gputally.cli import demo_site
-demo_site.build_site = lambda *_: "demo.db.d/config.yaml"
+demo_site.build_site = lambda *_, **__: "demo.db.d/config.yaml"
+demo_site.add_facts = lambda *_: None
 from gputally.cli.main import main
 main()
 """

@@ -6,24 +6,39 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from gputally.cli.demo_sources import simulated_sources
+from gputally.collect import episodes
 from gputally.collect.collector import Collector
 from gputally.collect.settings import CollectSettings
+from gputally.collect.writer import ClusterWriter
 from gputally.config.load import ENV_PREFIX
 from gputally.demo.fleet import DAYS, Fleet
 from gputally.demo.site_files import HEADING, audit_files, config_text
 from gputally.model.errors import SourceError, UsageError
 from gputally.model.progress import Progress, silent
+from gputally.model.remarks import Remarks
 from gputally.store.database import Database
 from gputally.store.store import Store
 
 _REMEDY = "It was not touched. Give --store a new file."
+_SETTINGS = CollectSettings(keep_five_minutes=DAYS + 2)
 
 
 def config_beside(store: Path) -> Path:
     return store.with_name(f"{store.name}.d") / "config.yaml"
 
 
-def build_site(fleet: Fleet, store: Path, progress: Progress = silent) -> Path:
+class _WithoutFacts(Collector):
+    """Takes half the time. Reports then work the facts out from buckets: slower, and the same."""
+
+    def derive(
+        self, writer: ClusterWriter, remarks: Remarks, deadline: float | None, *, to_the_end: bool
+    ) -> None:
+        episodes.find_losses(writer, self.limits)
+
+
+def build_site(
+    fleet: Fleet, store: Path, progress: Progress = silent, *, with_facts: bool = True
+) -> Path:
     """Returns the config file. An earlier simulated site is replaced; all else is refused."""
     store = Path(os.path.expanduser(store)).absolute()
     config = config_beside(store)
@@ -39,13 +54,24 @@ def build_site(fleet: Fleet, store: Path, progress: Progress = silent) -> Path:
         ) from None
     opened = Store.for_writing(str(store), simulated=True)
     with closing(opened.database):
-        settings = CollectSettings(keep_five_minutes=DAYS + 2)
-        collector = Collector(opened, settings, clock=lambda: fleet.now, progress=progress)
+        kind = Collector if with_facts else _WithoutFacts
+        collector = kind(opened, _SETTINGS, clock=lambda: fleet.now, progress=progress)
         sources = simulated_sources(fleet)
         collector.run_once(sources, since=fleet.window.start)
     if problems := sources.remarks.problems:
         raise SourceError(f"The simulated fleet was not collected in full: {problems[0].message}")
     return config
+
+
+def add_facts(store: Path, now: float) -> None:
+    """Those that `build_site` left out. It may be cut off at any point."""
+    opened = Store.for_writing(str(store), simulated=True)
+    collector, remarks = Collector(opened, _SETTINGS), Remarks()
+    with closing(opened.database), collector.holding_leases():
+        for cluster in opened.clusters():
+            collector.leases.take(cluster)
+            writer = ClusterWriter(opened, collector.leases, cluster, None, remarks, now)
+            collector.derive(writer, remarks, None, to_the_end=True)
 
 
 @contextmanager

@@ -55,6 +55,12 @@ def refresh(
         detection.find_last_losses(Window(end, collected.end))
 
 
+def find_losses(writer: ClusterWriter, limits: Limits) -> None:
+    """Of all that is collected, without storing the episodes. A report cannot work these out."""
+    if collected := writer.cluster.collected:
+        _EpisodeWriter(writer, limits).find_last_losses(collected)
+
+
 class _EpisodeWriter:
     def __init__(self, writer: ClusterWriter, limits: Limits) -> None:
         self._writer, self._state, self._limits = writer, writer.state, limits

@@ -1,6 +1,7 @@
 import shlex
 import signal
 import tempfile
+import threading
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -28,7 +29,7 @@ def command(no_serve: bool, store: str | None, host: str | None, port: int | Non
     gputally demo
     gputally demo --no-serve --store demo.db
     """
-    from gputally.cli.demo_site import build_site, without_own_settings
+    from gputally.cli.demo_site import add_facts, build_site, without_own_settings
     from gputally.cli.main import run
     from gputally.cli.serving import require_server, serve
     from gputally.demo.fleet import simulate
@@ -56,10 +57,12 @@ def command(no_serve: bool, store: str | None, host: str | None, port: int | Non
         )
         say("Simulating 30 days of two clusters, and collecting them.")
         fleet = simulate(time.time())
-        config = str(build_site(fleet, Path(path), progress_bar))
+        config = str(build_site(fleet, Path(path), progress_bar, with_facts=no_serve))
         hint = f"Any command reads the simulated fleet with --config {shlex.quote(config)}"
         if not no_serve:
             say(hint)
+            say("Pages are slower for the first minute, while the month's facts are stored.")
+            threading.Thread(target=add_facts, args=(Path(path), fleet.now), daemon=True).start()
             serve(read_config(config), host=host, port=port, demo_user=VISITOR)
             return 0
         statuses = []
