@@ -3,8 +3,10 @@
     python -m bench.predictor FOLDER
 
 FOLDER holds miso-mig/slices.csv and zeus-gpu-models/summary_power_*.csv;
-docs/reference/predictor.md says where they come from. The constants printed last belong in
-reports/rightsize/predictor.py.
+docs/reference/predictor.md says where they come from. The second are as published. The first has a
+row for each network, batch size and slice: `model`, `slice` (1g to 7g), `slowdown` (mean step time
+without the first step, over that on 7g), and the whole card's `gpu_util_pct`, `mem_util_pct` and
+`power_w`. The constants printed last belong in reports/rightsize/predictor.py.
 """
 
 import csv

@@ -1,1 +1,1 @@
-"""Coverage-guided fuzzing of our parsers. See docs/reference/limits.md."""
+"""Coverage-guided fuzzing of our parsers. See CONTRIBUTING.md."""
