@@ -32,6 +32,12 @@ def test_the_readme_links_every_page():
     assert set(PAGES) - linked == {README}
 
 
+def test_the_manual_does_not_grow():
+    """As `wc -w` counts. To add a page, say something else only once."""
+    words = sum(len(page.read_text().split()) for page in ROOT.glob("docs/**/*.md"))
+    assert words <= 39_600
+
+
 def test_the_page_of_commands_is_current():
     page = (ROOT / "docs/commands.md").read_text()
     assert page == reference(), "python -m gputally.cli.reference > docs/commands.md"
