@@ -2,6 +2,7 @@
 FROM python:3.11-slim AS build
 COPY pyproject.toml README.md LICENSE /tmp/gputally/
 COPY src /tmp/gputally/src
+COPY deploy /tmp/gputally/deploy
 RUN python -m venv /opt/gputally \
  && /opt/gputally/bin/pip install --no-cache-dir "/tmp/gputally[server,postgres,plan]"
 

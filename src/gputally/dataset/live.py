@@ -68,12 +68,9 @@ class LiveDataset(Dataset):
 
     @property
     def prometheus_search(self) -> PrometheusSearch:
-        own = self.settings
-        if not self.may_find_prometheus or own.prometheus or own.scrape or self.offline:
-            return PrometheusSearch()
         from gputally.dataset.connect.telemetry import search_prometheus
 
-        return self.once(search_prometheus)
+        return self.once(search_prometheus) if self.may_find_prometheus else PrometheusSearch()
 
     @property
     def has_sample_history(self) -> bool:

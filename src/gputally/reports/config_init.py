@@ -4,8 +4,10 @@ import json
 import re
 import textwrap
 from collections import Counter
+from collections.abc import Sequence
 
 from gputally.dataset.base import Dataset
+from gputally.dataset.connect.telemetry import prometheus_to_suggest
 from gputally.model.fleet import Node, Snapshot
 from gputally.model.runs import Sharing
 from gputally.model.units import counted
@@ -21,21 +23,31 @@ _MAIL = """\
 # reply-to: help@example.org
 # email-domain-name: "@example.org"
 # smtp-server: localhost
-# violation-logs-path: /var/lib/gputally/violations
 """
+_LOGS = "# violation-logs-path: /var/lib/gputally/violations\n"
 
 
 def initial_config(data: Dataset) -> str:
     snapshots = data.snapshots(required=False)
+    return config_text(snapshots, _sources(data, snapshots), "config init")
+
+
+def public_prometheus(data: Dataset) -> str | None:
+    """Anybody may read a config, and a URL's user or query may hold a secret."""
+    url = data.settings.prometheus
+    return url if url and not {"@", "?"} & set(url) else None
+
+
+def config_text(snapshots: Sequence[Snapshot], own_settings: str, command: str) -> str:
     systems = {snapshot.system for snapshot in snapshots}
     found = [line for snapshot in snapshots for line in _described(snapshot)]
     parts = [
         _comment(
-            "Written by `gputally config init`. Check changes with `gputally config check`.",
+            f"Written by `gputally {command}`. Check changes with `gputally config check`.",
             *(found or ["No cluster was found, so these are only the defaults."]),
         ),
-        _sources(data, snapshots),
-        _MAIL,
+        own_settings,
+        _MAIL + ("" if "violation-logs-path" in own_settings else _LOGS),
         *(SYSTEMS[system].TRAITS.config_template for system in sorted(systems)),
         _comment(
             "Each key below is an entry of the rule that it names; the manual lists them all. Any "
@@ -67,12 +79,15 @@ def _sources(data: Dataset, snapshots: list[Snapshot]) -> str:
     settings = data.settings
     lines = [f"cluster: {json.dumps(settings.cluster)}"] if settings.cluster else []
     lines += [f"kubeconfig: {json.dumps(settings.kubeconfig)}"] if settings.kubeconfig else []
-    if settings.prometheus and not {"@", "?"} & set(settings.prometheus):  # Those hold secrets.
-        return "\n".join([*lines, f"prometheus: {json.dumps(settings.prometheus)}", ""])
+    if url := public_prometheus(data):
+        return "\n".join([*lines, f"prometheus: {json.dumps(url)}", ""])
     # The system that can do least without it has the last word.
     traits = [SYSTEMS[snapshot.system].TRAITS for snapshot in snapshots] or [leading(set()).TRAITS]
     without = min(traits, key=lambda each: each.has_accounting).without_telemetry
-    lines += [f"# Without Prometheus, {without}.", "# prometheus: http://prometheus:9090"]
+    lines.append(f"# Without Prometheus, {without}.")
+    if found := prometheus_to_suggest(data):
+        lines.append("# This one was found by its labels, which any tenant can set.")
+    lines.append(f"# prometheus: {found or 'http://prometheus:9090'}")
     return "\n".join([*lines, ""])
 
 

@@ -54,8 +54,15 @@ def own_cards(data: Dataset) -> Feed | None:
     return open_local(data.remarks, data.settings.timeout, data.now)
 
 
+def prometheus_to_suggest(data: Dataset) -> str | None:
+    """For a comment in a new config. The dataset does not come to read from it."""
+    return search_prometheus(data).found
+
+
 def search_prometheus(data: Dataset) -> PrometheusSearch:
     """Imports nothing unless Kubernetes is read."""
+    if data.settings.prometheus or data.settings.scrape or data.offline:
+        return PrometheusSearch()
     try:
         systems = {each.system for each in data.schedulers}
     except UsageError:  # Whoever needs the scheduler says so.

@@ -27,6 +27,7 @@ from gputally.sources.kubernetes.settings import KubernetesSettings
 from gputally.sources.unknown_ends import note_unknown_ends
 
 if TYPE_CHECKING:
+    from gputally.model.site import Site, SitePlan
     from gputally.sources.kubernetes.access.api import Api
 
 MAX_PARALLEL_CLUSTERS = 8
@@ -159,6 +160,11 @@ class Kubernetes:
             with suppress(SourceError):  # The checks above give the cause.
                 nodes = [offer.node for cluster in self._current for offer in cluster.gpu_nodes]
         return checks + self._past.diagnose(nodes)
+
+    def site_plan(self, site: "Site") -> "SitePlan":
+        from gputally.sources.kubernetes.site import site_plan
+
+        return site_plan(site, self.snapshots())
 
     def record(self, window: Window, pseudonyms: Pseudonyms | None) -> list[Reply]:
         from gputally.sources.kubernetes.recording import replies_of

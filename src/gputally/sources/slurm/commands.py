@@ -41,6 +41,11 @@ class Commands:
             name: value for name, value in os.environ.items() if not name.startswith(_MEDDLING)
         } | _FORCED
 
+    @property
+    def folder(self) -> str | None:
+        found = shutil.which("scontrol", path=self._folder)
+        return str(Path(found).absolute().parent) if found else None
+
     def installed(self) -> bool:
         found = shutil.which("scontrol", path=self._folder) or shutil.which(
             "sacct", path=self._folder

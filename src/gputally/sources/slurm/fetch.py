@@ -15,6 +15,7 @@ _SNAPSHOT_KINDS = frozenset(
 
 class SavedSlurm:
     live = False
+    folder = None
     local_name: str | None = None
 
     def __init__(self, replies: list[Reply], clusters: tuple[str, ...]) -> None:

@@ -64,6 +64,11 @@ class LiveSlurm:
         self._clusters = clusters
         self._remarks = remarks
 
+    @property
+    def folder(self) -> str | None:
+        """Of Slurm's commands."""
+        return self._commands.folder
+
     def clusters(self) -> list[str | None]:
         """None is the local cluster."""
         if "all" in self._clusters:
@@ -159,7 +164,7 @@ class LiveSlurm:
         """
         options = [f"--partition={','.join(query.pools)}"] if query.pools else []
         # sacct refuses a name that this host cannot resolve, such as a former user's.
-        if query.owners and all(map(_is_user, query.owners)):
+        if query.owners and all(map(is_user, query.owners)):
             options.append(f"--user={','.join(query.owners)}")
         fields = _HISTORY_FIELDS + (_DETAIL_FIELDS if query.detailed else "")
 
@@ -292,7 +297,7 @@ def _group_names() -> list[str]:
     return names
 
 
-def _is_user(name: str) -> bool:
+def is_user(name: str) -> bool:
     try:
         return bool(pwd.getpwnam(name))
     except (KeyError, ValueError):

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from gputally.model.capacity import PastNode
     from gputally.model.checks import Check
     from gputally.model.pseudonyms import Pseudonyms
+    from gputally.model.site import Site, SitePlan
     from gputally.model.usage import Usage
     from gputally.sources.slurm.live import Fetcher
     from gputally.sources.slurm.steps import JobStep
@@ -130,6 +131,14 @@ class Slurm:
         from gputally.sources.slurm.diagnosis import diagnose
 
         return diagnose(self._fetcher)
+
+    def site_plan(self, site: Site) -> SitePlan:
+        from gputally.sources.slurm.site import SlurmSite
+
+        snapshots, config = self.snapshots(), ""
+        if self._fetcher.live:
+            config = self._fetcher.config(self._fetcher.clusters()[0])[0].text
+        return SlurmSite(site, snapshots, config, self._fetcher.folder).plan(self._chosen)
 
     def record(self, window: Window, pseudonyms: Pseudonyms | None) -> list[Reply]:
         from gputally.sources.slurm.redact import redacted
