@@ -10,6 +10,8 @@ from gputally.cli.reference import leaves
 ROOT = Path(__file__).parent.parent
 README = ROOT / "README.md"
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+# They show a real scheduler's answers, so tests/deploy/test_setup.py follows them, on the labs.
+ON_THE_LABS = sorted(ROOT.glob("docs/guides/set-up-*.md"))
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 # In a `console` block: a command after its prompt, and then its output.
 COMMAND = re.compile(r"^\$ ((?:.*\\\n)*.*)\n((?:(?!\$ ).*\n)*)", re.MULTILINE)

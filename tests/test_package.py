@@ -59,6 +59,9 @@ def test_the_core_install_and_then_the_server(installed, tmp_path):
         script, "alerts", "--preview", "--from", "jobs", "--config", "site.yaml", cwd=tmp_path
     )
     assert "Hello ann," in alerts.stderr
+    setup = run(script, "setup", "--from", "nodes", "--install", "--root", "site", cwd=tmp_path)
+    assert str(script) in (tmp_path / "site/etc/gputally/hooks.conf").read_text(), setup.stderr
+    assert "groups:" in (tmp_path / "site/etc/gputally/rules.yaml").read_text()
     demo = run(python, "-c", SHORT_DEMO, "demo", "--no-serve", "--store", "demo.db", cwd=tmp_path)
     assert (demo.returncode, "SIMULATED" in demo.stdout) == (0, True), demo.stderr
     for extra, arguments in (

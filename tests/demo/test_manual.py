@@ -6,10 +6,12 @@ import pytest
 import time_machine
 
 from tests.demo.conftest import NOW
-from tests.manual import PAGES, ROOT
+from tests.manual import ON_THE_LABS, PAGES, ROOT
 from tests.transcripts import output_in_process, replayed
 
-SHOWING_OUTPUT = [page for page in PAGES if "\n```console\n" in page.read_text()]
+SHOWING_OUTPUT = [
+    page for page in PAGES if "\n```console\n" in page.read_text() and page not in ON_THE_LABS
+]
 
 
 @pytest.fixture

@@ -77,6 +77,7 @@ alerts:
 enforcement:
   enabled: false
   schedule: "*/10 * * * *"
+  # They must exist. Name the same ones in the rule's stop_namespaces and evict_namespaces.
   namespaces: [] # Where it may suspend workloads or scale them to zero.
   evictNamespaces: [] # Those of them where it may also evict bare pods.
 

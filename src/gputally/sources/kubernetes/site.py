@@ -37,7 +37,7 @@ def site_plan(site: Site, snapshots: Sequence[Snapshot]) -> SitePlan:
         line = f"# {line}"
         plan.steps.append(Step("Set `prometheus` in the values, to a URL that a pod can reach."))
     plan.steps.append(
-        Step("In a checkout, build the image: `podman build -t IMAGE . && podman push IMAGE`")
+        Step("In a checkout, build the image: `podman build -t REPO:TAG . && podman push REPO:TAG`")
     )
     for snapshot in snapshots:
         name = snapshot.cluster or ""
@@ -49,7 +49,7 @@ def site_plan(site: Site, snapshots: Sequence[Snapshot]) -> SitePlan:
         plan.steps.append(
             Step(
                 f"Install it: `helm install gputally deploy/helm/gputally{context} -n gputally "
-                f"--create-namespace -f {path} --set image.repository=REPOSITORY,image.tag=TAG`"
+                f"--create-namespace -f {path} --set image.repository=REPO,image.tag=TAG`"
             )
         )
     return plan
