@@ -128,9 +128,21 @@ def nodes(
     return _ask("nodes", sources, group=group, node=node)
 
 
-def ledger(*, by: str = "cluster", every: str | None = None, **sources: Unpack[Sources]) -> Result:
+def ledger(
+    *,
+    by: Names = "cluster",
+    every: str | None = None,
+    period: str | None = None,
+    compare: bool = False,
+    group: Names = (),
+    owner: Names = (),
+    pool: Names = (),
+    model: Names = (),
+    **sources: Unpack[Sources],
+) -> Result:
     """Where every GPU-hour went, and what it cost."""
-    return _ask("ledger", sources, by=by, every=every)
+    filters = {"group": group, "owner": owner, "pool": pool, "model": model}
+    return _ask("ledger", sources, by=by, every=every, period=period, compare=compare, **filters)
 
 
 def waits(

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TextIO
 from msgspec.structs import replace
 
 from gputally.config.settings import Settings
+from gputally.model.errors import UsageError
 from gputally.model.report import Report
 from gputally.model.units import counted
 from gputally.render.arrange import chosen_table, sorted_by
@@ -60,8 +61,6 @@ def wants_colour(stream: TextIO | None = None) -> bool:
 
 def rendered(report: Report, settings: Settings, stream: TextIO) -> Iterable[str]:
     """In pieces, since a large fleet's JSON is hundreds of megabytes."""
-    if settings.sort:
-        report = sorted_by(report, settings.sort)
     if settings.output == "csv":
         from gputally.render.data import csv_pieces
 
@@ -85,11 +84,24 @@ def rendered(report: Report, settings: Settings, stream: TextIO) -> Iterable[str
     return [Terminal(width=width_of(stream), colour=wants_colour(stream)).render(report)]
 
 
+def check_output(settings: Settings, stream: TextIO) -> None:
+    if settings.output == "parquet" and stream.isatty():
+        raise UsageError("Parquet is not text. Send it to a file: -o parquet > report.parquet")
+
+
 def show(report: Report, settings: Settings, stream: TextIO | None = None) -> None:
     stream = stream or sys.stdout
-    stream.writelines(rendered(report, settings, stream))
+    check_output(settings, stream)
+    if settings.sort:
+        report = sorted_by(report, settings.sort)
+    if settings.output == "parquet":
+        from gputally.render.parquet import as_parquet
+
+        stream.buffer.write(as_parquet(report, chosen_table(report, settings.table)))
+    else:
+        stream.writelines(rendered(report, settings, stream))
     stream.flush()
-    if settings.output == "csv":  # CSV has no place for notes.
+    if settings.output in ("csv", "parquet"):  # A single table has no place for notes.
         for note in [*(["The data is simulated."] if report.simulated else []), *report.notes]:
             say(note)
     for problem in report.problems:

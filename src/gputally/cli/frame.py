@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from gputally.cli.console import say, show, use_json_logs
+from gputally.cli.console import check_output, say, show, use_json_logs
 from gputally.config.load import Config
 from gputally.dispatch.answer import answer
 from gputally.dispatch.config import read_config
@@ -35,7 +35,7 @@ _COMMON: dict[str, dict[str, Any]] = {
     "--since": {"metavar": "T", "help": "7d, 90m, an ISO date or time, or epoch seconds."},
     "--until": {"metavar": "T", "help": "The same; now by default."},
     "--timeout": {"metavar": "SECONDS", "help": "How long to wait for each command or request."},
-    "--output": {"metavar": "table|json|csv|html", "help": "The format; table by default."},
+    "--output": {"metavar": "FORMAT", "help": "table (the default), json, csv, html or parquet."},
     "--table": {"metavar": "NAME", "help": "Show only this table, in full; picks the CSV."},
     "--sort": {"metavar": "COLUMN", "help": "Order rows by it; -COLUMN is descending."},
 }
@@ -83,6 +83,7 @@ def command_for(name: str, request_type: type[Request]) -> click.Command:
         load: Callable[[], Config], watch: bool = False, interval: float = 0, **values: Any
     ) -> int:
         request, config = request_type.parse(values), load()
+        check_output(config.settings, sys.stdout)
         if watch:
             return _watch(name, request, config, interval)
         report = answer(name, request, config)

@@ -47,7 +47,7 @@ class Settings(Struct, frozen=True, kw_only=True, rename="kebab"):
     co2_kg_per_kwh: Amount | None = None
 
     # How to show it
-    output: Literal["table", "json", "csv", "html"] = "table"
+    output: Literal["table", "json", "csv", "html", "parquet"] = "table"
     table: str | None = None
     sort: str | None = None
     show_empty_reports: bool = False

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from gputally.config.load import Config
 from gputally.model.asker import Asker, KnowsOwnNamespaces, login_name
+from gputally.model.calendar import Calendar
 from gputally.model.checks import Check
 from gputally.model.errors import SourceError, UnknownWorkload, UsageError
 from gputally.model.fleet import Snapshot
@@ -35,7 +36,6 @@ if TYPE_CHECKING:
     from gputally.dataset.episodes import Episodes
     from gputally.dataset.facts import Facts
     from gputally.dataset.run_rows import RunRows
-    from gputally.model.calendar import Calendar
     from gputally.model.capacity import PastNode
     from gputally.model.holdings import Holding
     from gputally.model.ledger import Account, Detail
@@ -72,6 +72,7 @@ class Dataset(ABC):
     current = False  # It shows the systems as they are now, so actions may rest on it.
     collected: Window | None = None  # The only time that it can tell of, where that is limited.
     every_cluster: tuple[str, ...] = ()  # The widest choice of clusters that costs nothing more.
+    recorded_window: Window | None = None  # Of saved input, where it says what it covers.
     served = False  # It is read for others, so this process's own quotas say nothing of theirs.
     telemetry_timeout: float | None = None  # In seconds, for a report that must not wait long.
     # Any tenant can label a Service, so only `dispatch.answer` sets this, for read-only reports.
@@ -188,13 +189,17 @@ class Dataset(ABC):
     @cached_property
     def prices(self) -> PriceList:
         own = self.settings
-        return PriceList(own.prices, own.price_overrides, own.currency, list_prices=own.list_prices)
+        return PriceList(
+            own.prices,
+            own.price_overrides,
+            own.currency,
+            list_prices=own.list_prices,
+            calendar=self.calendar,
+        )
 
     @property
     def calendar(self) -> Calendar:
         """By which days and months are counted."""
-        from gputally.model.calendar import Calendar
-
         return Calendar()
 
     def scheduler(self, system: str) -> Scheduler:

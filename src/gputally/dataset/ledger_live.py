@@ -63,11 +63,12 @@ def live_account(
         each.cluster for each in inputs if not (each.surroundings.nodes or each.capacity)
     }
     as_given = {each.name for each in clusters if data.offline and each.state.traits.has_accounting}
+    unanswered = {each.system for each in data.schedulers} - {each.system for each in clusters}
     gaps = {}
     for cluster, own_input in zip(clusters, inputs, strict=True):
         until = _input_ends(cluster.runs, asked, data.now) if data.offline else data.now
         unwatched = () if cluster.state.traits.has_accounting else own_input.capacity
-        gaps[cluster.name] = gaps_in(asked, Window(0, until), unwatched)
+        gaps[cluster.name] = gaps_in(asked, data.recorded_window or Window(0, until), unwatched)
     return Account(
         entries=entries,
         window=window,
@@ -77,7 +78,8 @@ def live_account(
         has_readings=any(facts.has_readings for facts in computed),
         asked=asked,
         gaps=gaps,
-        hides_runs=any(why for name, why in unseen.items() if name not in as_given),
+        hides_runs=any(why for name, why in unseen.items() if name not in as_given)
+        or any(each.source in unanswered for each in data.remarks.problems),
     )
 
 

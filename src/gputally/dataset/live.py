@@ -42,13 +42,12 @@ class LiveDataset(Dataset):
         self.origin = "the saved input" if self.offline else "the scheduler"
         self._replies: list[Reply] = []
         self._prefetched: dict[RunQuery, Future[list[Run]]] = {}
-        self._recorded_window: Window | None = None
         if self.offline:
             self._load_saved()
 
     @cached_property
     def window(self) -> Window | None:
-        return self._recorded_window if self.offline and not self.window_given else super().window
+        return self.recorded_window if self.offline and not self.window_given else super().window
 
     @cached_property
     def feed(self) -> ExporterFeed | None:
@@ -149,7 +148,7 @@ class LiveDataset(Dataset):
         if saved.recordings:
             latest = max(saved.recordings, key=lambda recording: recording.taken_at)
             self.now = latest.taken_at
-            self._recorded_window = latest.window if len(self.settings.saved) == 1 else None
+            self.recorded_window = latest.window if len(self.settings.saved) == 1 else None
 
     def _why_no_scheduler(self) -> str:
         if self.settings.scheduler == "none":

@@ -28,6 +28,11 @@ class Calendar:
     def midnight(self, day: date) -> float:
         return datetime.combine(day, time(), self._zone).timestamp()
 
+    def instant(self, text: str) -> float:
+        """Of an ISO date or time, which is of this zone unless it names another."""
+        moment = datetime.fromisoformat(text)
+        return moment.replace(tzinfo=moment.tzinfo or self._zone).timestamp()
+
     def around(self, instant: float, period: Period) -> Window:
         """Hours are those of UTC, cut at midnight where a zone is off by half an hour."""
         day = self.local(instant).date()

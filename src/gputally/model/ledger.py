@@ -167,8 +167,12 @@ class Account(Struct, kw_only=True):
     asked: Window  # `window` is this, cut to what is known and rounded.
     # For every cluster: the times of `asked` whose runs are missing, all of them or some.
     gaps: dict[str | None, list[Window]]
-    hides_runs: bool  # Some cluster does not show the reader everybody's.
+    hides_runs: bool  # A scheduler did not answer, or does not show the reader everybody's.
 
     @property
     def is_partial(self) -> bool:
-        return self.hides_runs or any(self.gaps.values())
+        return self.is_partial_in(self.asked)
+
+    def is_partial_in(self, window: Window) -> bool:
+        gaps = (gap for own in self.gaps.values() for gap in own)
+        return self.hides_runs or any(window.overlap_seconds(gap.start, gap.end) for gap in gaps)

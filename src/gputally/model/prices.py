@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from datetime import datetime
 
 from msgspec import Struct, field
 
+from gputally.model.calendar import Calendar
 from gputally.model.card_parts import part_of_card, vgpu_of
 from gputally.model.catalogue import find_model, mig_profile, name_words
 from gputally.model.units import Amount
@@ -47,15 +47,14 @@ class PriceOverride(Struct, frozen=True, kw_only=True, rename="kebab"):
 
     def __post_init__(self) -> None:
         try:
-            self.holds_from  # noqa: B018
+            self.holds_from(Calendar())
         except (ValueError, OverflowError):
             raise ValueError(
                 f"from: {self.since!r} is not a date; write one like 2026-07-01"
             ) from None
 
-    @property
-    def holds_from(self) -> float:
-        return datetime.fromisoformat(self.since).timestamp() if self.since else 0.0
+    def holds_from(self, calendar: Calendar) -> float:
+        return calendar.instant(self.since) if self.since else 0.0
 
 
 class Price(Struct, frozen=True):
@@ -71,10 +70,11 @@ class PriceList:
         currency: str = "USD",
         *,
         list_prices: bool = True,
+        calendar: Calendar | None = None,
     ) -> None:
-        self.currency = currency
+        self.currency, calendar = currency, calendar or Calendar()
         plain = [PriceOverride(per_hour=price, model=model) for model, price in prices.items()]
-        self._entries = [(each, each.holds_from) for each in (*plain, *overrides)]
+        self._entries = [(each, each.holds_from(calendar)) for each in (*plain, *overrides)]
         self._list_prices = list_prices and currency.upper() == "USD"
         # Those of `qos`, `owner` and `group` that some price depends on.
         self.holder_terms = tuple(

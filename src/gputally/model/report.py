@@ -54,6 +54,7 @@ class Table(Struct, kw_only=True):
     brief_caption: str | None = None  # What `brief` leaves out, and how to see it.
     brief_is_start: bool = False  # `brief` is the first rows, in whichever order they are put.
     if_empty: str | None = None  # Said in place of an empty table; None says nothing.
+    csv_decimals: int | None = None  # In CSV, the numbers of a list of rows are rounded to these.
 
     def shortened(self, most_rows: int) -> "Table":
         """A terminal shows only its first rows."""

@@ -3,6 +3,7 @@
 import csv
 import io
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -66,7 +67,8 @@ def csv_pieces(table: Table) -> Iterator[str]:
             frame = frame.with_columns(map(_csv_series, frame))
             yield frame.write_csv(include_header=False, line_terminator="\r\n")
         else:
-            yield _csv_lines(map(_csv_cell, row.values()) for row in _exact_rows(columns, rows))
+            cell = partial(_csv_cell, decimals=table.csv_decimals)
+            yield _csv_lines(map(cell, row.values()) for row in _exact_rows(columns, rows))
 
 
 def _data_columns(table: Table) -> list[Column]:
@@ -108,7 +110,9 @@ def _csv_series(series: "pl.Series") -> "pl.Series":
     return series
 
 
-def _csv_cell(value: Any) -> Any:
+def _csv_cell(value: Any, decimals: int | None = None) -> Any:
+    if decimals is not None and isinstance(value, float):
+        return round(value, decimals) + 0.0  # Never -0.0.
     if isinstance(value, bool | list | tuple | dict):
         return _json(value)
     if not isinstance(value, str):

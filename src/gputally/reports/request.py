@@ -6,6 +6,7 @@ request's fields, and are all checked by `Request.parse`. A request's module is 
 """
 
 import inspect
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import cache
@@ -37,6 +38,7 @@ class Option(Struct, frozen=True):
     alias: str | None = None  # A second long name.
     choices: Names = ()
     synonyms: Mapping[str, str] | None = None  # Other words for choices. Case is then ignored.
+    pattern: tuple[str, str] | None = None  # One more choice: its name, and a regular expression.
     bounds: tuple[float, float] | None = None  # Above the first, and at most the second.
     positional: bool = False
     served: bool = True  # False: an HTTP request cannot set it.
@@ -67,6 +69,7 @@ class Parameter(Option, frozen=True, kw_only=True):
         try:
             if self.positional and not self.multiple and len(texts) != 1:
                 raise ValueError("give only one" if texts else "it is missing")
+            texts = names_in(tuple(texts)) or texts if self.multiple and self.choices else texts
             return tuple(map(self._one, texts)) if self.multiple else self._one(texts[-1])
         except ValueError as error:
             raise UsageError(f"{'' if self.positional else '--'}{self.name}: {error}.") from None
@@ -76,9 +79,12 @@ class Parameter(Option, frozen=True, kw_only=True):
             return parse_flag(text)
         if self.kind is float:
             return self._number(text)
+        if self.pattern and re.fullmatch(self.pattern[1], text):
+            return text
         word = self.synonyms.get(text.lower(), text.lower()) if self.synonyms else text
         if self.choices and word not in self.choices:
-            raise ValueError(f"{text!r} is not one of {', '.join(map(repr, self.choices))}")
+            choices = self.choices + (self.pattern or ())[:1]
+            raise ValueError(f"{text!r} is not one of {', '.join(map(repr, choices))}")
         return self.kind(word)
 
     def _number(self, text: str) -> float:

@@ -127,7 +127,9 @@ def _is_known(viewer: Viewer, tables: list[Table], column: str, name: str) -> bo
 
 def _is_shared(view: View, table: Table) -> bool:
     if table.name in view.regrouped:
-        return all(column.name not in ("id", "owner", "group") for column in table.columns)
+        # A label's values may be people or teams.
+        names = (column.name.partition(":")[0] for column in table.columns)
+        return {"id", "owner", "group", "label"}.isdisjoint(names)
     return table.name in view.shared
 
 

@@ -16,6 +16,7 @@ from gputally.web.service import ReportService
 from gputally.web.signin import Authenticator
 
 PREFIX = "/api/v1"
+PARQUET = "application/vnd.apache.parquet"
 _TEXT = {"type": "string"}
 _JSON_TYPES: dict[type, str] = {str: "string", float: "number", bool: "boolean"}
 _ROW = {"type": "object", "description": "Units are in the names; null means not measured."}
@@ -62,7 +63,7 @@ def _content(schema: str) -> dict[str, Any]:
 _RESPONSES: dict[int | str, dict[str, Any]] = {
     200: {
         "description": "The report. If `problems` is not empty, it is incomplete.",
-        "content": _content("Report") | {"text/csv": {}, "text/html": {}},
+        "content": _content("Report") | {"text/csv": {}, "text/html": {}, PARQUET: {}},
     },
     **{
         status: {"description": description, "content": _content("Refusal")}
@@ -117,7 +118,11 @@ def _response(report: Report, shown: arrangement.Arrangement, *, whole: bool) ->
     # CSV has no place for remarks, so the file's name carries the two that matter.
     marks = ["simulated"] * report.simulated + ["incomplete"] * bool(report.problems)
     name = "-".join(dict.fromkeys(["gputally", report.name, table.name, *marks]))
-    disposition = {"Content-Disposition": f'attachment; filename="{name}.csv"'}
+    disposition = {"Content-Disposition": f'attachment; filename="{name}.{shown.output}"'}
+    if shown.output == "parquet":
+        from gputally.render.parquet import as_parquet
+
+        return Response(as_parquet(report, table), media_type=PARQUET, headers=disposition)
     return Response(as_csv(table), media_type="text/csv", headers=disposition)
 
 
@@ -140,6 +145,6 @@ def _parameters(endpoint: Endpoint) -> list[dict[str, Any]]:
 
 def _schema(parameter: Parameter) -> dict[str, Any]:
     schema: dict[str, Any] = {"type": _JSON_TYPES[parameter.kind]}
-    if parameter.choices:
+    if parameter.choices and not parameter.pattern:
         schema["enum"] = list(parameter.choices)
     return _list(schema) if parameter.multiple else schema

@@ -15,9 +15,9 @@ from gputally.reports.request import parse_flag
 from gputally.web.questions import LONGEST_VALUE, Pairs
 from gputally.web.refusal import BAD_REQUEST, Refusal, checking
 
-OUTPUTS = ("json", "csv", "html")
+OUTPUTS = ("json", "csv", "html", "parquet")
 HELP = {
-    "output": "json by default; csv gives one table.",
+    "output": "json by default; csv and parquet give one table.",
     "table": "The table for CSV, and for `search`.",
     "sort": "Order rows by this column; -COLUMN is descending.",
     "search": "Only the rows whose text holds each of these words.",

@@ -31,7 +31,9 @@ class View(Struct, frozen=True, kw_only=True):
 _BY_COMMAND = {
     "overview": View(shared=("groups", "memory", "ledger", "costs", "series", "sick", "health")),
     "ledger": View(
-        shared=("demand", "demand_by_hour", "demand_trend"), regrouped=("ledger", "costs", "series")
+        shared=("demand", "demand_by_hour", "demand_trend"),
+        regrouped=("ledger", "costs", "series", "changes"),
+        picking=("group", "owner"),
     ),
     "free": View(
         shared=("overview", "partitions", "nodes", "fits", "blockers", "starts", "sooner")

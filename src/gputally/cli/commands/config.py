@@ -105,4 +105,4 @@ def schema() -> None:
 def _output_options() -> Settings:
     """The format that was asked for, even though the rest of the settings cannot be read."""
     output = click.get_current_context().params["output"]
-    return Settings(output=output if output in ("json", "csv", "html") else "table")
+    return Settings(output=output if output in ("json", "csv", "html", "parquet") else "table")

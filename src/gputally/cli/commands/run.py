@@ -70,7 +70,8 @@ def _deliver(report: Report, settings: Settings, path: str | None) -> None:
         say(str(error))
     except OSError as error:
         say(f"Cannot write the report to {path}: {error.strerror}. It follows here.")
-    show(report, Settings(output=settings.output), sys.stderr)
+    output = "table" if settings.output == "parquet" else settings.output
+    show(report, Settings(output=output), sys.stderr)
 
 
 for _option in command.params:

@@ -1,3 +1,4 @@
 """`ledger`: where the hours and the money went."""
 
-GROUPINGS = ("cluster", "pool", "model", "group", "owner", "workload")
+GROUPINGS = ("cluster", "pool", "model", "node", "qos", "group", "owner", "workload")
+LABEL = "label:"  # With a label's key after it, this is a grouping too.

@@ -15,6 +15,7 @@ def figures(subtotal: Subtotal, currency: str, co2_kg_per_kwh: float | None) -> 
         "indicative" if price.indicative else "configured" for price in subtotal.by_price if price
     }
     unpriced = subtotal.by_price.get(None, Amounts())
+    cost = subtotal.cost(lambda part: part.held)
     energy_kwh, factor = _kwh(each.joules), co2_kg_per_kwh
     return {
         "capacity_hours": as_hours(_capacity(each)),
@@ -27,7 +28,9 @@ def figures(subtotal: Subtotal, currency: str, co2_kg_per_kwh: float | None) -> 
         "hung_hours": as_hours(each.hung) if energy_kwh else None,  # Only power can tell.
         "unused_hours": as_hours(_unused(each)),
         "unmeasured_hours": as_hours(each.unsampled - each.summary_used - each.summary_unused),
-        "cost": as_money(subtotal.cost(lambda part: part.held)),
+        "cost": as_money(cost),
+        "spread_cost": as_money(subtotal.spread_cost),
+        "charged_cost": as_money(cost and cost + (subtotal.spread_cost or 0)),
         "unused_cost": as_money(subtotal.cost(_unused)),
         "hung_cost": as_money(subtotal.cost(lambda part: part.hung)) if energy_kwh else None,
         "free_cost": as_money(subtotal.cost(lambda part: part.free)),
