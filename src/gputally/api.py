@@ -145,6 +145,11 @@ def ledger(
     return _ask("ledger", sources, by=by, every=every, period=period, compare=compare, **filters)
 
 
+def budgets(*, name: Names = (), **sources: Unpack[Sources]) -> Result:
+    """What each budget has spent, its forecast, and the day it runs out."""
+    return _ask("budgets", sources, name=name)
+
+
 def waits(
     *, by: str = "pool", partition: Names = (), model: Names = (), **sources: Unpack[Sources]
 ) -> Result:

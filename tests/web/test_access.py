@@ -43,7 +43,10 @@ QUERIES = {
     "rightsize": ["", "id=7202", "owner=boris"],
     "nodes": ["", "group=gpu", "node=n1", "node=k1"],
     "card": ["card=n1/2", "card=k1/1"],
-    "ledger": [f"by={by}&every=day" for by in ("cluster", "pool", "group", "owner", "workload")],
+    "ledger": [
+        *(f"by={by}&every=day" for by in ("cluster", "pool", "group", "owner", "workload")),
+        *("by=label:owner,node&compare", "by=workload,qos&compare&owner=boris"),
+    ],
     "waits": [f"by={by}" for by in ("pool", "group", "owner")],
     "backtest": ["", "rule=gpu-model-too-powerful"],
 }

@@ -21,6 +21,7 @@ from gputally.model.window import local_time
 from gputally.render.mail import PLACEHOLDER
 from gputally.reports.alerts.entries import Policy
 from gputally.reports.alerts.workdays import is_workday
+from gputally.reports.budgets import NOTICE_KIND
 from gputally.reports.exemptions import name_checks
 from gputally.rules.policies.cancel_zero_gpu_jobs import CancelZeroGpuJobs
 
@@ -89,6 +90,7 @@ def _stale(config: Config, policies: list[Policy], notices: NoticeSettings) -> I
             detail = f"That of {', '.join(each.names)} ran out on {each.until}."
             yield Check("exemption", Status.WARNING, detail, "Remove or renew it.")
     known = {name for entry in config.entries for name in (entry.name, entry.rule)}
+    known |= {name for each in config.settings.budgets for name in (each.name, NOTICE_KIND)}
     named = [each.rules for each in notices.exemptions] + [each.rules for each in notices.webhooks]
     for name in sorted({name for rules in named for name in rules} - known):
         detail = f"{name!r} is listed under `rules`, but no entry is called so or uses that rule."

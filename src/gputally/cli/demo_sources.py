@@ -2,18 +2,22 @@
 
 from collections.abc import Iterator, Sequence
 
+from msgspec.structs import replace
+
 from gputally.collect.collector import Sources
 from gputally.dataset.connect.telemetry import CleanedFeed
 from gputally.demo.exporters import SLOW_BEAT_SECONDS, Exporters
 from gputally.demo.fleet import Fleet
 from gputally.demo.kubernetes import kubernetes_replies
 from gputally.demo.slurm import slurm_replies
+from gputally.model.capacity import PastNode
 from gputally.model.checks import Check
 from gputally.model.fleet import Snapshot
 from gputally.model.remarks import Remarks
 from gputally.model.telemetry import Query, Samples
 from gputally.model.units import SECONDS_PER_DAY
 from gputally.model.window import Window, steps
+from gputally.pipeline.capacity import assumed_throughout
 from gputally.sources.kubernetes.inventory import Inventory, inventories_of
 from gputally.sources.kubernetes.readers import SavedReader
 from gputally.sources.kubernetes.scheduler import Kubernetes
@@ -60,8 +64,10 @@ class _NoHistory:
     def recall(self, inventories: list[Inventory], window: Window | None) -> None:
         pass
 
-    def past_nodes(self, snapshot: Snapshot, inventory: Inventory, window: Window) -> None:
-        return None
+    def past_nodes(
+        self, snapshot: Snapshot, inventory: Inventory, window: Window
+    ) -> list[PastNode]:
+        return [replace(each, assumed=False) for each in assumed_throughout(snapshot.nodes, window)]
 
     def diagnose(self, gpu_nodes: object) -> list[Check]:
         return []

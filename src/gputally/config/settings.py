@@ -1,11 +1,13 @@
 """The top-level settings. Each is a config key and a GPUTALLY_* variable."""
 
 import os
+from collections import Counter
 from pathlib import Path
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
+from gputally.model.budgets import Budget
 from gputally.model.prices import PriceOverride
 from gputally.model.units import Amount, Days, Seconds
 
@@ -45,6 +47,7 @@ class Settings(Struct, frozen=True, kw_only=True, rename="kebab"):
     list_prices: bool = True
     spread_costs: tuple[Literal["free", "stranded"], ...] = ()  # Over those who held cards.
     co2_kg_per_kwh: Amount | None = None
+    budgets: tuple[Budget, ...] = ()
 
     # How to show it
     output: Literal["table", "json", "csv", "html", "parquet"] = "table"
@@ -81,6 +84,11 @@ class Settings(Struct, frozen=True, kw_only=True, rename="kebab"):
     ldap_displayname: str = "displayname"
     ldap_mail: str = "mail"
     ldap_starttls: bool = False
+
+    def __post_init__(self) -> None:
+        names = [each.name for each in self.budgets]
+        if twice := [name for name, count in Counter(names).items() if count > 1]:
+            raise ValueError(f"two budgets are called {twice[0]!r}; rename one")
 
     @property
     def logs_folder(self) -> Path:

@@ -67,7 +67,8 @@ def live_account(
     gaps = {}
     for cluster, own_input in zip(clusters, inputs, strict=True):
         until = _input_ends(cluster.runs, asked, data.now) if data.offline else data.now
-        unwatched = () if cluster.state.traits.has_accounting else own_input.capacity
+        is_whole = data.offline or cluster.state.traits.has_accounting
+        unwatched = () if is_whole else own_input.capacity
         gaps[cluster.name] = gaps_in(asked, data.recorded_window or Window(0, until), unwatched)
     return Account(
         entries=entries,

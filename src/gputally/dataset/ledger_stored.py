@@ -71,8 +71,12 @@ def _gaps(data: "StoredDataset", cluster: Cluster, asked: Window) -> list[Window
     # Collectors do not keep step, and one that is minutes behind the others leaves no gap.
     end = data.now if own.end > data.now - data.behind_seconds else own.end
     known = Window(own.start, cluster.state.unlisted_from or end)
-    has_accounting = SYSTEMS[cluster.system].TRAITS.has_accounting
-    return gaps_in(asked, known, () if has_accounting else capacity_in(data.store, cluster, asked))
+    if SYSTEMS[cluster.system].TRAITS.has_accounting:
+        return gaps_in(asked, known, ())
+    # Saved input counts as whole, in a store too.
+    watched = joined([asked], Window(0, cluster.state.files_from or asked.end))
+    capacity = [each for own in watched for each in capacity_in(data.store, cluster, own)]
+    return gaps_in(asked, known, capacity)
 
 
 def _answerable(data: "StoredDataset", clusters: list[Cluster], asked: Window) -> Window:

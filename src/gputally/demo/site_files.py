@@ -31,6 +31,11 @@ price-overrides:
   - {{cluster: cloud, model: l4, spot: true, per-hour: 0.32}}
 co2-kg-per-kwh: 0.3
 
+budgets:
+  - {{name: nlp, group: nlp, cost: 36000, every: month}}
+  - {{name: speech, group: speech, cost: 28000, every: month}}
+  - {{name: teaching, group: teaching, hours: 400, every: week}}
+
 gpu-model-too-powerful:
   partitions: [gpu, large, mixed, training]
   gpu_util_threshold: 20

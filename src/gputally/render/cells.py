@@ -20,6 +20,7 @@ TONES = {
     **dict.fromkeys(("warning", "stranded", "dry-run", "suppressed"), DOUBTFUL),
     **dict.fromkeys(("not checked", "partly checked", "acknowledged"), DOUBTFUL),
     **dict.fromkeys(("failed", "critical", "unavailable"), BAD),
+    **{"on track": GOOD, "at risk": DOUBTFUL, "exceeded": BAD},
 }
 _WORDS = {"gpu": "GPU", "gpus": "GPUs", "cpu": "CPU", "cpus": "CPUs", "id": "ID", "uuid": "UUID"}
 # Sums over measured time. Where there is none they are 0, which would read as a measurement.

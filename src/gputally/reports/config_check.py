@@ -11,6 +11,7 @@ from gputally.model.checks import Check, Status
 from gputally.model.errors import UsageError
 from gputally.model.report import Column, Kind, Report, Table
 from gputally.reports.alerts.entries import Policy, policy_of
+from gputally.reports.price_checks import written_price_checks
 
 # Where each section's settings are declared. They are imported only to be checked.
 _SECTION_TYPES = {
@@ -36,6 +37,7 @@ def check_config(config: Config) -> tuple[list[Check], list[Policy]]:
     if config.ignored:
         detail = f"These have no effect in gputally: {', '.join(config.ignored)}."
         checks.append(Check("unused keys", Status.WARNING, detail))
+    checks += written_price_checks(config.settings)
     for name in (name for name in SECTIONS if name in config.sections):
         try:
             settings = config.section(name, section_type(name))

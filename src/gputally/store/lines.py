@@ -273,6 +273,10 @@ class Lines:
                 values,
             )
 
+    def all_keys(self) -> list[Key]:
+        self._load_keys()
+        return list(self._keys.values())
+
     def _key(self, number: int) -> Key:
         if number not in self._keys:
             self._load_keys()

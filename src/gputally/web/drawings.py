@@ -57,6 +57,17 @@ def capacity_parts(row: Row) -> dict[str, float | None]:
     return parts | {"used": used and max(0, used - (row.get("borrowed_hours") or 0))}
 
 
+def burn_downs(budgets: Sequence[Row], days: Sequence[Row]) -> Iterator[tuple[Row, dict[str, Any]]]:
+    """What is left of each budget, day by day."""
+    days_of = {name: list(own) for name, own in groupby(days, lambda row: row["name"])}
+    lines = ("left", "Left", "use"), ("forecast_left", "Forecast", "limit")
+    for row in (each for each in budgets if each["name"] in days_of):
+        values = {name: [day[name] for day in days_of[row["name"]]] for name, _, _ in lines}
+        known = {name: own for name, own in values.items() if set(own) != {None}}
+        period = {"from": row["since"], "until": row["until"]}
+        yield row, line_chart(period | known, row["unit"], *lines) | {"sloped": True}
+
+
 def capacity_chart(rows: Sequence[Row]) -> dict[str, Any]:
     """Stacked, a bar for each period. A part's name gives its colour."""
     bars = list(map(capacity_parts, rows))

@@ -28,9 +28,10 @@ REPORTS: dict[str, list[tuple[str, str]]] = {
     "health": [],
     "alerts": [],
     "ledger": [("since", "24h")],
+    "budgets": [],
 }
 _PATIENCE = 0.8  # The share of Prometheus' scrape timeout that a report may take.
-_COLUMN_OF = {"pool": "partition", "node_group": "group"}
+_COLUMN_OF = {"budget": "name", "pool": "partition", "node_group": "group"}
 
 Samples = Iterable[tuple[Mapping[str, str], float]]
 
@@ -82,6 +83,7 @@ def _ongoing(row: Row) -> bool:
 
 _STATES = {name: name for name in (*CLASSES, "unknown")}
 _LEDGER = "unavailable free stranded unused used unmeasured borrowed".split()
+_BUDGETS = {"limit": "The limit", "spent": "The spent part", "forecast": "The forecast"}
 _WORKLOADS = ("workloads.workloads", ("cluster", "group"))
 METRICS = [
     Gauge(
@@ -142,6 +144,15 @@ METRICS = [
         "The part of the last 24 hours' used time that was hung.",
         *("ledger.ledger", ("cluster",), "hung_hours"),
         factor=SECONDS_PER_HOUR,
+    ),
+    *(
+        Gauge(
+            f"budget_{name}",
+            f"{text} of a budget that is under way, in money or GPU-hours.",
+            *("budgets.budgets", ("budget", "unit"), name),
+            takes=lambda row: not row["ended"] and row["status"] != "upcoming",
+        )
+        for name, text in _BUDGETS.items()
     ),
     Gauge(
         "hung_gpus",

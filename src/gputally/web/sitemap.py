@@ -50,6 +50,7 @@ MENU = {
     ],
     "Track costs": [
         Page("ledger", "Ledger", "ledger", "ledger", ahead="quick"),
+        Page("budgets", "Budgets", "budgets", "budgets", fields=(), timeless=True, ahead="slow"),
     ],
     "Plan capacity": [
         Page(

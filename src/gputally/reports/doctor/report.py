@@ -13,6 +13,7 @@ from gputally.model.checks import Check, Status
 from gputally.model.errors import GputallyError
 from gputally.model.report import Column, Kind, Report, Row, Table
 from gputally.model.units import counted
+from gputally.reports.price_checks import used_name_checks, written_price_checks
 from gputally.sources.telemetry.advice import ADD_COUNTERS
 
 _COLUMNS = [
@@ -40,6 +41,7 @@ def doctor_report(data: Dataset) -> Report:
         checks += doctor.checks()
         counters = doctor.counter_lines
     checks += _stored_twice(data)
+    checks += [*written_price_checks(data.settings), *used_name_checks(data)]
     if data.config.entries or "notices" in data.config.sections:
         from gputally.reports.doctor.notices import notice_checks
 

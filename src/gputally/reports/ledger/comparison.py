@@ -48,8 +48,8 @@ class Comparison:
         if (change := self._total[f"change_{name}"]) is None:
             return ""
         unit = self._now.total["currency"] if name == "cost" else "GPU-hours"
-        more = "more" if change >= 0 else "less" if name == "cost" else "fewer"
-        return f" That is {abs(change):,.0f} {unit} {more} than in the period before."
+        moved = f"{'cost' if name == 'cost' else 'held time'} {'rose' if change >= 0 else 'fell'}"
+        return f" Against the period before, {moved} by {abs(change):,.0f} {unit}."
 
     def note(self) -> str:
         if self._doubt or not self._before:

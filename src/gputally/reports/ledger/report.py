@@ -12,13 +12,11 @@ from gputally.model.periods import period_before
 from gputally.model.report import Report
 from gputally.model.units import duration_text
 from gputally.model.window import Window, joined
-from gputally.reports.ledger import LABEL
+from gputally.reports.ledger import CSV_DECIMALS, LABEL
 from gputally.reports.ledger.comparison import Comparison
 from gputally.reports.ledger.demand import demand_tables
 from gputally.reports.ledger.grouping import Filters, Grouping
 from gputally.reports.ledger.tables import LedgerTables
-
-_CSV_DECIMALS = 4  # So that many small rows still add up to the cent.
 
 
 def ledger_report(
@@ -44,7 +42,7 @@ def ledger_report(
     return data.report(
         "ledger",
         f"GPU-hours by {', '.join(grouping.by)}" + (f", of {'; '.join(chosen)}" if chosen else ""),
-        [replace(table, csv_decimals=_CSV_DECIMALS) for table in listed],
+        [replace(table, csv_decimals=CSV_DECIMALS) for table in listed],
         window=tables.account.window,
         headline=headline,
         main_table="changes" if compare else "series" if every else "ledger",
@@ -67,7 +65,9 @@ def _demand_of(tables: LedgerTables) -> Account:
 def _comparison(data: Dataset, tables: LedgerTables) -> Comparison:
     asked = tables.account.asked
     window = period_before(asked, data.now, data.calendar)
-    if window.start <= 0 or window.seconds <= 0:
+    if asked.start >= data.now:
+        return Comparison(tables, None, "this period has not begun")
+    if window.start <= 0:
         return Comparison(tables, None, "there is no period before this one")
     with data.remarks.muted() as remarks:  # Its notes would pass for those of this period.
         before = _tables(data.over(window), tables.grouping, None)
@@ -78,15 +78,15 @@ def _comparison(data: Dataset, tables: LedgerTables) -> Comparison:
         return Comparison(tables, None, "the input has no run in the period before")
     if before.account.is_partial:
         known = before if before.account.entries.lines else None
-        return Comparison(tables, known, "runs of the period before are missing")
+        return Comparison(tables, known, "in the period before, runs are missing")
     so_far = Window(asked.start, min(asked.end, data.now))
-    missing = tables.account.is_partial_in(so_far) or so_far.seconds <= 0
-    return Comparison(tables, before, "runs of this period are missing" if missing else None)
+    missing = tables.account.is_partial_in(so_far)
+    return Comparison(tables, before, "in this period, runs are missing" if missing else None)
 
 
 def _unknowns(tables: LedgerTables) -> Iterator[str]:
     account, grouping = tables.account, tables.grouping
-    for cluster, gaps in account.gaps.items():
+    for cluster, gaps in account.gaps.items() if account.entries.lines else ():
         if seconds := sum(each.seconds for each in joined(gaps, account.window)):
             yield (
                 f"The period is partial: for {duration_text(seconds)} of it, runs of "

@@ -20,7 +20,7 @@ function lineTraces(chart) {
     const x = values.map((_, place) => clock(chart, chart.from + (place + 0.5) * step));
     const trace = { x, y: values, name: asText(name), hovertemplate: `%{y:,.4~r} ${asText(chart.unit)}` };
     if (role === "limit") {
-      return [{ ...trace, mode: "lines", line: { color: colour("faint"), width: 1.3, dash: "dot", shape: "hvh" } }];
+      return [{ ...trace, mode: "lines", line: { color: colour("faint"), width: 1.3, dash: "dot", shape: chart.sloped ? "linear" : "hvh" } }];
     }
     const gap = (place) => (values[place] ?? null) === null;
     // Plotly's own fill would bridge the gaps, so each stretch gets an outline of its own.
