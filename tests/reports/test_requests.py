@@ -9,7 +9,7 @@ from tests.slurm_text import row, sacct
 
 def test_values_are_read_as_their_fields_declare():
     ledger = request_type("ledger").parse({"by": ["model", "User"], "every": None})
-    assert (ledger.by, ledger.every) == ("owner", None)
+    assert (ledger.by, ledger.every) == (("model", "owner"), None)
     described = request_type("rightsize").parse({"util": ".5", "power": 0, "owner": "ann"})
     assert (described.util, described.power, described.owner) == (0.5, 0.0, ("ann",))
     job = request_type("job").parse({"id": 7, "no_advice": "Yes"})

@@ -134,7 +134,7 @@ def test_the_description_has_each_routes_parameters(site):
     ledger = {
         each["name"]: each for each in described["paths"]["/api/v1/ledger"]["get"]["parameters"]
     }
-    assert "owner" in ledger["by"]["schema"]["enum"]
+    assert "owner" in ledger["by"]["schema"]["items"]["anyOf"][0]["enum"]
     assert {"since", "until", "cluster", "output"} < set(ledger)
     assert described["paths"]["/api/v1/card"]["get"]["parameters"][0]["required"]
     answer = site.get("/api/v1/free", headers=ADMIN).json()

@@ -10,7 +10,6 @@ from gputally.actions.addresses import AddressBook, check_addresses
 from gputally.actions.channels import Channels
 from gputally.actions.mailer import TWICE, Mailer, Part
 from gputally.config.notices import NoticeSettings
-from gputally.config.statements import StatementSettings
 from gputally.dataset.base import Dataset
 from gputally.model.actions import ActionStatus, Subject
 from gputally.model.announcement import Announcement
@@ -162,8 +161,7 @@ def _mailed(data: Dataset, notices: Sequence[_Notice]) -> list[Row]:
 
 
 def _contacts(data: Dataset, budget: Budget) -> tuple[str, ...]:
-    of_groups = data.config.section("statements", StatementSettings).contacts
-    return budget.contacts or of_groups.get(budget.group or "", ())
+    return budget.contacts
 
 
 def _addresses(data: Dataset, book: AddressBook, budget: Budget) -> dict[str, str | None]:

@@ -6,7 +6,6 @@ from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from pathlib import Path
 from typing import Literal
-from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from gputally.model.units import SECONDS_PER_HOUR
 from gputally.model.window import Window, checked_length
@@ -17,10 +16,7 @@ Period = Literal["hour", "day", "week", "month"]
 class Calendar:
     def __init__(self, zone: str | None = None) -> None:
         """Without a zone, this machine's. Raises ValueError for an unknown one."""
-        try:
-            self._zone: tzinfo | None = UTC if zone == "UTC" else ZoneInfo(zone) if zone else None
-        except (ZoneInfoNotFoundError, ValueError, OSError):
-            raise ValueError(f"{zone!r} is not a time zone; write one like Europe/Oslo") from None
+        self._zone = UTC if zone == "UTC" else _zone_named(zone) if zone else None
 
     def local(self, instant: float) -> datetime:
         return datetime.fromtimestamp(instant, UTC).astimezone(self._zone)
@@ -55,6 +51,15 @@ class Calendar:
         while (edge := self.around(edges[-1], period).end) < window.end:
             edges.append(edge)
         return [*edges, window.end]
+
+
+def _zone_named(name: str) -> tzinfo:
+    from zoneinfo import ZoneInfo, ZoneInfoNotFoundError  # `free` starts without it.
+
+    try:
+        return ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise ValueError(f"{name!r} is not a time zone; write one like Europe/Oslo") from None
 
 
 def local_zone() -> str:

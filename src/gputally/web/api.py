@@ -145,6 +145,11 @@ def _parameters(endpoint: Endpoint) -> list[dict[str, Any]]:
 
 def _schema(parameter: Parameter) -> dict[str, Any]:
     schema: dict[str, Any] = {"type": _JSON_TYPES[parameter.kind]}
-    if parameter.choices and not parameter.pattern:
+    if parameter.pattern:
+        schema["anyOf"] = [
+            {"enum": list(parameter.choices)},
+            {"pattern": f"^{parameter.pattern[1]}$"},
+        ]
+    elif parameter.choices:
         schema["enum"] = list(parameter.choices)
     return _list(schema) if parameter.multiple else schema
