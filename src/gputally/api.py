@@ -150,6 +150,11 @@ def budgets(*, name: Names = (), **sources: Unpack[Sources]) -> Result:
     return _ask("budgets", sources, name=name)
 
 
+def statement(*, month: str | None = None, group: Names = (), **sources: Unpack[Sources]) -> Result:
+    """What each group owes for a month, such as "2026-11". It neither closes nor mails it."""
+    return _ask("statement", sources, month=month, group=group)
+
+
 def waits(
     *, by: str = "pool", partition: Names = (), model: Names = (), **sources: Unpack[Sources]
 ) -> Result:

@@ -32,7 +32,7 @@ REPORTS = [
     *("free", "free --fit gpus=1", "job 1", "why 1", "gpus", "workloads", "nodes", "health"),
     *("ledger --every day", "overview", "alerts", "audit", "doctor", "impact", "mig-plan"),
     *("rightsize", "rightsize --model a100 --util 50 --mem-gib 4", "backtest zero-util-gpu-hours"),
-    *("waits", "whatif --curve"),
+    *("waits", "whatif --curve", "statement"),
     *("budgets", "ledger --compare"),
 ]
 

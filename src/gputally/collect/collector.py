@@ -7,7 +7,7 @@ from functools import partial
 
 from msgspec import Struct
 
-from gputally.collect import digesting, episodes, hangs, retention, usage
+from gputally.collect import digesting, episodes, hangs, interrupted, retention, usage
 from gputally.collect.admission import stored_as
 from gputally.collect.readings import Readings
 from gputally.collect.scrapes import Scrapes
@@ -106,6 +106,7 @@ class Collector:
         self, writer: ClusterWriter, remarks: Remarks, deadline: float | None, *, to_the_end: bool
     ) -> None:
         """All that follows from the runs, buckets and ledger lines, until that monotonic time."""
+        interrupted.fill(writer)
         # What is derived from old buckets can wait for a restore, and collection cannot.
         tolerating_damage = partial(remarks.tolerating, "store", DamagedBlock)
         with tolerating_damage():

@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterator, Sequence
 
 from msgspec.structs import replace
 
+from gputally.dataset.interruptions import is_interrupted
 from gputally.model.dating import in_stretch
 from gputally.model.identity import dated, identity, is_unnumbered, shown_identity
 from gputally.model.runs import Phase, Run
 from gputally.model.usage import Usage
 from gputally.model.window import Window
 from gputally.pipeline.summaries import summary_of
+from gputally.store.interrupted import list_interrupted
 from gputally.store.lines import Lines
 from gputally.store.runs import OPEN, Runs, row_of, steady, usages_of
 from gputally.store.store import Cluster, Store
@@ -68,6 +70,7 @@ def take_in(
         changed += closed
         usages += [Usage(missing="it was gone when the scheduler was next asked")] * len(closed)
     table.save(changed, usages)
+    list_interrupted(store, cluster, changed, is_interrupted)
     Lines(store, cluster).fill(late)
     return moved
 

@@ -15,7 +15,16 @@ from gputally.model.limits import MAX_SIDE_FILE_BYTES
 
 ENV_PREFIX = "GPUTALLY_"
 # Each is typed by the code that uses it, so that `free` need not import that code.
-SECTIONS = ("telemetry", "kubernetes", "health", "collect", "advice", "serve", "notices")
+SECTIONS = (
+    "telemetry",
+    "kubernetes",
+    "health",
+    "collect",
+    "advice",
+    "serve",
+    "notices",
+    "statements",
+)
 
 Options = Mapping[str, str | tuple[str, ...] | None]
 

@@ -150,7 +150,7 @@ class _Reader:
             return self._computed(Window(start, end), hangs)
         entries.lines = self._lines.sums(whole)
         if hangs:
-            used = self._lines.used_by({each.identity for each in hangs}, whole)
+            used = self._lines.of_runs({each.identity for each in hangs}, whole)
             entries.lines += hung_lines(hangs, used, [whole.start, whole.end])
         entries.demand = self._lines.demand(whole)
         if self._detail.node:

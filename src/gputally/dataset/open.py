@@ -10,6 +10,7 @@ from gputally.dataset.live import LiveDataset
 from gputally.model.errors import GputallyError
 from gputally.model.progress import Progress, silent
 
+SOURCE_OPTIONS = {"prometheus", "scrape", "kubeconfig"}  # With one, no default store is read.
 _FRESH_SECONDS = 3600
 
 
@@ -27,7 +28,7 @@ def open_dataset(
     if settings.store:
         return _stored(config, location, progress)
     data = LiveDataset(config, progress)
-    if {"prometheus", "scrape", "kubeconfig"} & config.named or not os.access(location, os.R_OK):
+    if SOURCE_OPTIONS & config.named or not os.access(location, os.R_OK):
         return data
     if not (settings.prometheus or settings.scrape or data.schedulers):
         return _stored(config, location, progress)

@@ -7,6 +7,7 @@ from msgspec import Struct
 from gputally.model.dating import in_stretch
 from gputally.model.readings import Holder
 from gputally.model.runs import Phase, Run, Sharing
+from gputally.model.scheduler import SAME_MOMENT_SECONDS
 from gputally.model.window import Window
 
 # An exporter serves values up to this old, which at a run's start are the last holder's.
@@ -58,6 +59,19 @@ def allocation_of(run: Run, now: float, window: Window | None = None) -> Allocat
     if start >= end:
         return None
     return Allocation(run, start, end, max(start, settled_at), shares_devices(run))
+
+
+def suspended_seconds(run: Run, now: float) -> float:
+    """A suspended job keeps its GPUs, while its elapsed time stands still."""
+    held = allocation_of(run, now)
+    if held is None or run.elapsed_seconds is None or run.is_pod:
+        return 0
+    seconds = held.end - held.start - run.elapsed_seconds
+    # Accounting counts in whole seconds, and a list's own time may be rough.
+    is_told = (
+        seconds > 2 if run.ended_at else run.state == "SUSPENDED" and seconds > SAME_MOMENT_SECONDS
+    )
+    return seconds if is_told else 0
 
 
 def shares_devices(run: Run) -> bool:

@@ -10,6 +10,7 @@ class Asker(Struct, frozen=True):
     name: str | None  # As it stands in a run's `owner`.
     namespaces: frozenset[str] = frozenset()  # A pod there that names no owner is theirs.
     confined: bool = False  # No pod elsewhere is theirs, since anybody can write an owner label.
+    accounts: frozenset[str] = frozenset()  # Those that they lead.
 
 
 @runtime_checkable

@@ -47,6 +47,18 @@ class Amounts(NamedTuple):
     # The part of `used` that was hung. No stored line has it, since a hang is found later.
     hung: float = 0.0
 
+    @property
+    def all_used(self) -> float:
+        return self.used + self.summary_used
+
+    @property
+    def all_unused(self) -> float:
+        return self.unused + self.summary_unused
+
+    @property
+    def unmeasured(self) -> float:
+        return self.unsampled - self.summary_used - self.summary_unused
+
 
 def added(amounts: Iterable[Amounts]) -> Amounts:
     return Amounts(*map(sum, zip(*amounts, strict=True)))

@@ -19,6 +19,7 @@ class Kind(Enum):
     CODE = auto()  # Lines to be pasted: shown under their row, never wrapped or cut.
     COUNT = auto()
     DECIMAL = auto()
+    MONEY = auto()  # To the cent, and further where a rate has more decimals.
     PERCENT = auto()
     GIB = auto()
     SECONDS = auto()

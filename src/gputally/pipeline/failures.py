@@ -137,6 +137,17 @@ def failures_of(
     return failures
 
 
+def lost_its_node(
+    run: Run, now: float, outages: Mapping[Place, Sequence[Outage]], traits: Traits
+) -> bool:
+    """Its scheduler says so, or a node of it went down under it. A drain is too weak a sign."""
+    if not outages:
+        return traits.endings.get(run.state or "") is Ending.NODE_FAILED
+    attempts = attempts_of([run], Window(0, now), now, {run.system: traits})
+    clues = (clue for each in attempts for clue in _clues(run, each, outages, traits))
+    return any(clue.cause is Cause.NODE_DOWN for clue in clues)
+
+
 def _clues(
     run: Run, attempt: Attempt, outages: Mapping[Place, Sequence[Outage]], traits: Traits
 ) -> Iterator[_Clue]:

@@ -13,12 +13,12 @@ UNKNOWN = "?"
 UNKNOWN_LEGEND = "? means not known or not measured; it is never counted as zero."
 SIMULATED = "SIMULATED DATA: no real cluster or GPU is behind these figures."
 
-NUMERIC = frozenset({Kind.COUNT, Kind.DECIMAL, Kind.PERCENT, Kind.GIB, Kind.SECONDS})
+NUMERIC = frozenset({Kind.COUNT, Kind.DECIMAL, Kind.MONEY, Kind.PERCENT, Kind.GIB, Kind.SECONDS})
 GOOD, DOUBTFUL, BAD = "good", "doubtful", "bad"
 TONES = {
-    **dict.fromkeys(("ok", "done", "free", "healthy", "repaired"), GOOD),
+    **dict.fromkeys(("ok", "done", "free", "healthy", "repaired", "sent"), GOOD),
     **dict.fromkeys(("warning", "stranded", "dry-run", "suppressed"), DOUBTFUL),
-    **dict.fromkeys(("not checked", "partly checked", "acknowledged"), DOUBTFUL),
+    **dict.fromkeys(("not checked", "partly checked", "acknowledged", "unconfirmed"), DOUBTFUL),
     **dict.fromkeys(("failed", "critical", "unavailable"), BAD),
     **{"on track": GOOD, "at risk": DOUBTFUL, "exceeded": BAD},
 }
@@ -116,6 +116,8 @@ def _quantity(kind: Kind, value: float) -> str:
     if kind is Kind.COUNT:
         digits = f"{value:z,.2f}".rstrip("0").rstrip(".")
         return "<0.01" if digits == "0" and value > 0 else digits
+    if kind is Kind.MONEY:
+        return f"{value:z,.4f}".removesuffix("0").removesuffix("0")
     # Nothing above zero may read as zero: zero is an accusation.
     digits = "<0.1" if 0 < value < 0.05 else f"{value:z,.1f}"
     if kind is Kind.PERCENT:

@@ -22,6 +22,7 @@ _SECTION_TYPES = {
     "advice": "gputally.model.advice:AdviceSettings",
     "serve": "gputally.web.settings:ServeSettings",
     "notices": "gputally.config.notices:NoticeSettings",
+    "statements": "gputally.config.statements:StatementSettings",
 }
 _OLD_KEYS = {
     "num_cores_threshold": "num_cores_per_gpu",

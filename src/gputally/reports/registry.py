@@ -11,6 +11,7 @@ from gputally.reports.request import Request
 REQUESTS = {
     "overview": "overview.request:OverviewRequest",
     "ledger": "ledger.request:LedgerRequest",
+    "statement": "statement.request:StatementRequest",
     "budgets": "budgets.request:BudgetsRequest",
     "free": "free.request:FreeRequest",
     "waits": "waits.request:WaitsRequest",

@@ -164,19 +164,19 @@ class Lines:
                 lines[n].key = self._from_run(lines[n].key, runs.get(rows[n][2]))
         return lines
 
-    def used_by(self, identities: Iterable[str], window: Window) -> list[Line]:
-        """As `sums`, for those runs, with only their used time."""
+    def of_runs(self, identities: Iterable[str], window: Window) -> list[Line]:
+        """As `sums`, for those runs."""
         runs = {row_of(run): run for run in self._runs.known(identities)}
         statement = (
-            f"SELECT run_id, key_id, SUM(used) FROM lines WHERE run_id IN ({listed(runs)}) "
+            f"SELECT run_id, key_id, {_SUMS} FROM lines WHERE run_id IN ({listed(runs)}) "
             "AND hour >= ? AND hour < ? GROUP BY 1, 2"
         )
         rows = self._database.rows(statement, (int(window.start), int(window.end))) if runs else []
         lines = []
-        for row, number, used in rows:
+        for row, number, *amounts in rows:
             run, key = runs[row], self._key(number)
             key = self._from_run(key, run) if self._needs_run(key) else key
-            lines.append(Line(window.start, key, Amounts(used=used), run.workload, identity(run)))
+            lines.append(Line(window.start, key, Amounts(*amounts), run.workload, identity(run)))
         return lines
 
     def _has_other_owner_keys(self, key: Key) -> bool:

@@ -51,7 +51,7 @@ def delete(store: Store, cluster: Cluster) -> None:
     store.database.run(
         "DELETE FROM usages WHERE run_id IN (SELECT id FROM runs WHERE cluster_id = ?)", own
     )
-    for table in set(TABLES) - {"facts", "clusters", "usages"}:
+    for table in set(TABLES) - {"facts", "clusters", "usages", "statements", "statement_mails"}:
         store.database.run(f"DELETE FROM {table} WHERE cluster_id = ?", own)
     store.database.run("DELETE FROM clusters WHERE id = ?", own)
 

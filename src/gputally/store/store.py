@@ -46,6 +46,7 @@ class State(Struct, kw_only=True):
     episodes_span: Window | None = None
     episodes_key: str | None = None
     episodes_due: list[Window] = []
+    lists_interrupted: bool = False  # The table `interrupted` has its older runs too.
     hangs_until: float = 0  # Hangs are worked out up to here.
     format_1_span: Window | None = None  # Its losses were found under format 1, and stay as found.
     passed_at: float | None = None

@@ -12,7 +12,8 @@ from gputally.store.store import Cluster, Store
 TABLES = (
     "facts clusters snapshots runs usages digests spells devices blocks line_keys lines "
     "hour_totals day_totals demand losses episode_blocks "
-    "holdings usage_periods usage_blocks scrapes shifts hangs"
+    "holdings usage_periods usage_blocks scrapes shifts hangs "
+    "interrupted statements statement_mails"
 ).split()
 
 

@@ -14,6 +14,7 @@ from starlette.types import ASGIApp
 from gputally import __version__
 from gputally.web import access, api, metrics
 from gputally.web.assets import asset_routes
+from gputally.web.billing import billing_routes
 from gputally.web.guard import Guard
 from gputally.web.layout import Layout
 from gputally.web.login import login_routes
@@ -75,6 +76,7 @@ def make_app(service: ReportService, authenticator: Authenticator, port: int) ->
         page_routes(service, authenticator, layout),
         login_routes(authenticator, layout),
         marking_routes(service, authenticator, layout),
+        billing_routes(service, authenticator, layout),
         asset_routes(),
     ):
         app.include_router(router, include_in_schema=False)

@@ -55,6 +55,8 @@ class Links:
         value, cluster = row.get(column), row.get("cluster") or self.given.get("in")
         if value in (None, ""):
             return None
+        if self.path == "statement" and column == "group":
+            return self.to("statement", month=self.given.get("month"), group=value)
         if column == "key" and not row.get("id"):
             return self._held_by(row)
         if column in ("id", "workload", "name", "key"):

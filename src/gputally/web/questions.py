@@ -45,6 +45,7 @@ class Question(Struct, frozen=True):
     clusters: tuple[str, ...] = ()
     exemptions_changed_at: int | None = None
     marks_changed_at: int | None = None
+    closings: int = 0
     asker: Asker = Asker(None)  # The viewer, only where the request is about "me".
 
     def applied_to(self, config: Config) -> Config:

@@ -42,6 +42,7 @@ class ReportService:
         self.collected: dict[str, float] = {}  # With a store: how far each cluster has got.
         self.only_simulated = False  # Nobody signs in, so real data must never be shown.
         self.is_demo = False  # Its pages do not warn that the store is old.
+        self.closings = 0  # Of months, from its pages. Each outdates the statements that it keeps.
         self.workers: Workers | None = None  # Without them, reports are made in this process.
         self._cache = Cache(self._make, _weight, settings.refresh)
 
@@ -71,7 +72,7 @@ class ReportService:
         self.admit(viewer, name)
         question = await self.question(name, pairs)
         if question.request.is_about_asker:
-            asker = Asker(viewer.user, viewer.namespaces, confined=not viewer.admin)
+            asker = Asker(viewer.user, viewer.namespaces, not viewer.admin, viewer.accounts)
             question = replace(question, asker=asker)
         try:
             answer = await asyncio.wrap_future(self._cache.get(self._dated(question), stale=stale))
@@ -123,6 +124,8 @@ class ReportService:
     def _dated(self, question: Question) -> Question:
         marks = mark_file(self.config.settings)
         question = replace(question, marks_changed_at=marks.changed_at())
+        if question.name == "statement":
+            return replace(question, closings=self.closings)
         if not VIEWS[question.name].heeds_exemptions:
             return question
         changed_at = exemption_file(self.config.settings).changed_at()

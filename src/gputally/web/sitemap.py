@@ -50,6 +50,7 @@ MENU = {
     ],
     "Track costs": [
         Page("ledger", "Ledger", "ledger", "ledger", ahead="quick"),
+        Page("statement", "Statements", "statement", "statement", timeless=True),
         Page("budgets", "Budgets", "budgets", "budgets", fields=(), timeless=True, ahead="slow"),
     ],
     "Plan capacity": [

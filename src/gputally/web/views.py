@@ -35,6 +35,8 @@ _BY_COMMAND = {
         regrouped=("ledger", "costs", "series", "changes"),
         picking=("group", "owner"),
     ),
+    # It is made for each viewer, from the lines of the groups that they lead.
+    "statement": View(shared=("totals", "lines", "changes", "period", "focus")),
     "free": View(
         shared=("overview", "partitions", "nodes", "fits", "blockers", "starts", "sooner")
     ),

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gputally.dataset.base import Dataset
 from gputally.dataset.connect.telemetry import NO_TELEMETRY
-from gputally.model.allocations import allocation_of
+from gputally.model.allocations import suspended_seconds
 from gputally.model.figures import Figures
 from gputally.model.idle import FULL_COVERAGE_PCT, is_idle
 from gputally.model.readings import Reading
@@ -40,7 +40,7 @@ def explain(data: Dataset, run: Run, usage: Usage, figures: Figures, *, several:
         data.remarks.note(
             f"Samples cover only part of {subject}. The rest counts as unknown, not idle."
         )
-    if run.gpus and (paused := _suspended_seconds(run, data.now)) > SAME_MOMENT_SECONDS:
+    if run.gpus and (paused := suspended_seconds(run, data.now)) > SAME_MOMENT_SECONDS:
         data.remarks.note(
             f"{subject.capitalize()} kept {'their' if several else 'its'} GPUs while suspended"
             f"{'' if several else f' for {duration_text(paused)}'}. The hours held count that "
@@ -60,14 +60,6 @@ def explain(data: Dataset, run: Run, usage: Usage, figures: Figures, *, several:
     for gpu in usage.gpus:
         for note in _caveats(gpu):
             data.remarks.note(note)
-
-
-def _suspended_seconds(run: Run, now: float) -> float:
-    held = allocation_of(run, now)
-    is_told = run.ended_at or run.state == "SUSPENDED"  # A list's own time may be rough.
-    if held is None or run.elapsed_seconds is None or not is_told:
-        return 0
-    return held.end - held.start - run.elapsed_seconds
 
 
 def _never_used(usage: Usage) -> int:

@@ -1,0 +1,1 @@
+"""`statement`: what each group owes for a month."""

@@ -1,0 +1,142 @@
+"""A month's statement: the closed one, or else as it stands now."""
+
+import time
+from collections.abc import Iterator
+
+from gputally.config.statements import StatementSettings
+from gputally.dataset.base import Dataset
+from gputally.dataset.interruptions import interruptions
+from gputally.dataset.ledger_priced import priced_ledger
+from gputally.dataset.statements import Books
+from gputally.model.errors import UsageError
+from gputally.model.ledger import Account
+from gputally.model.money import minor_unit
+from gputally.model.statement import (
+    Statement,
+    StatementLine,
+    checked_month,
+    month_after,
+    month_at,
+    month_window,
+)
+from gputally.model.window import Window, iso_utc
+from gputally.reports.statement.corrections import closed_before, corrections
+from gputally.reports.statement.lines import credits_for, in_order, month_lines, round_costs
+
+
+def chosen_month(data: Dataset, asked: str | None) -> str:
+    """By default the last one or, in a store that began later, the one under way."""
+    if asked is None:
+        current = month_at(data.calendar, data.now)
+        began = month_window(data.calendar, current).start
+        return (
+            current
+            if data.collected and data.collected.start >= began
+            else month_after(current, -1)
+        )
+    if month_window(data.calendar, checked_month(asked)).start >= max(data.now, time.time()):
+        raise UsageError(f"--month: {asked} has not begun. Name an earlier one.")
+    return asked
+
+
+def statement_of(data: Dataset, month: str) -> Statement:
+    books = Books(data)
+    with books.at_one_moment():
+        return books.closed(month) or _Draft(data, books, month).statement()
+
+
+class _Draft:
+    def __init__(self, data: Dataset, books: Books, month: str) -> None:
+        self._data, self._books, self._month = data, books, month
+        self._settings = data.config.section("statements", StatementSettings)
+        self._currency = data.prices.currency
+        self._unit = minor_unit(self._currency)
+
+    def statement(self) -> Statement:
+        window = month_window(self._data.calendar, self._month)
+        ledger = priced_ledger(self._data, window)
+        parts = interruptions(self._data, ledger.account)
+        lines = month_lines(self._month, ledger, parts, self._books)
+        round_costs(lines, self._unit)
+        missing = self._missing_seconds(ledger.account)
+        statement = Statement(
+            month=self._month,
+            windows={self._month: window},
+            currency=self._currency,
+            issuer=self._settings.issuer,
+            lines=[*lines, *credits_for(lines, self._settings.credit)],
+            collected_pct=100 - 100 * sum(missing.values()) / (len(missing) or 1) / window.seconds,
+            doubts=list(self._doubts(ledger.account, missing)),
+        )
+        self._correct(statement)
+        statement.lines = in_order(statement.lines)
+        if any(map(self._books.is_being_revised, statement.windows.values())):
+            statement.doubts.append("The collector is still working late records into its hours.")
+        return statement
+
+    def _missing_seconds(self, account: Account) -> dict[str | None, float]:
+        retired = account.gaps.keys() & self._settings.retired_clusters
+        return {
+            cluster: sum(gap.seconds for gap in gaps)
+            for cluster, gaps in account.gaps.items()
+            if cluster not in retired or retired == account.gaps.keys()
+        }
+
+    def _doubts(self, account: Account, missing: dict[str | None, float]) -> Iterator[str]:
+        if account.asked.end > time.time():
+            yield f"{self._month} has not ended."
+        for cluster in missing:
+            # What lies ahead is no gap in the collection.
+            if gaps := [each for each in account.gaps[cluster] if not self._is_ahead(each)]:
+                first, more = gaps[0], f", and of {len(gaps) - 1} more gaps" * (len(gaps) > 1)
+                yield (
+                    f"{cluster or 'The cluster'} may lack the runs of {iso_utc(first.start)} to "
+                    f"{iso_utc(first.end)}{more}."
+                )
+        if account.hides_runs:
+            yield "Not everybody's runs could be read."
+        if problems := self._data.remarks.problems:
+            yield f"Not all could be read from: {', '.join(sorted({p.source for p in problems}))}."
+
+    def _is_ahead(self, gap: Window) -> bool:
+        return gap.end > time.time() and gap.start >= self._data.now
+
+    def _correct(self, statement: Statement) -> None:
+        earlier = closed_before(self._books, self._month, self._settings.correction_months)
+        found: list[StatementLine] = []
+        for closed in earlier:
+            billed = (line for each in earlier for line in each.lines)
+            own = corrections(
+                self._as_it_is_now(closed),
+                (line for line in billed if line.item.month == closed.month),
+                self._books,
+                self._unit,
+            )
+            if closed.currency.upper() == self._currency.upper():
+                found += own
+                statement.windows[closed.month] = closed.window
+                continue
+            said = f"{closed.month} was closed in {closed.currency}, so it is not corrected here"
+            if _changes_hours(own):
+                statement.doubts.append(f"{said}, though its hours have changed since.")
+            else:
+                statement.notes.append(f"{said}.")
+        round_costs(found, self._unit)
+        statement.lines += found
+
+    def _as_it_is_now(self, closed: Statement) -> list[StatementLine]:
+        data, credit = self._data, self._settings.credit
+        with data.remarks.muted() as aside:  # Its notes would pass for this month's.
+            ledger = priced_ledger(data, closed.window)
+            parts = interruptions(data, ledger.account) if credit else ()
+            lines = month_lines(closed.month, ledger, parts, self._books)
+        # Hours that could not be read must not be paid back.
+        data.remarks.failures("store", [each.message for each in aside.problems], fatal=True)
+        return [*lines, *credits_for(lines, credit)]
+
+
+def _changes_hours(lines: list[StatementLine]) -> bool:
+    seconds: dict[str | None, float] = {}
+    for line in lines:
+        seconds[line.item.group] = seconds.get(line.item.group, 0) + line.held_seconds
+    return any(abs(each) >= 1 for each in seconds.values())
