@@ -55,6 +55,7 @@ COMMANDS = {
     "ledger-by-owner": f"ledger --by owner {WHOLE}",
     "ledger-by-workload": f"ledger --by workload {WHOLE}",
     "ledger-part": f"ledger --by pool {PART}",
+    "statement": "statement --month 2026-05",
     "health": f"health {WHOLE}",
     "health-after-the-fault": "health --since 2026-05-29T07:00 --until 2026-05-29T08:00",
     "reliability": f"reliability {WHOLE}",
