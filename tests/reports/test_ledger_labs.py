@@ -55,12 +55,17 @@ def ledgers(gputally, *options, env=None):
     """Every grouping, and a window that cuts hours and buckets."""
     cut = ("--since", str(at(7.21)), "--until", str(at(15.73)), "--by", "owner")
     asked = {by: (*WINDOW, "--by", by) for by in ("cluster", "pool", "model", "workload")}
+    asked["fine"] = (*WINDOW, "--by", "node,qos,label:team")
     found = {}
     for name, each in (asked | {"cut": cut}).items():
         done = gputally("ledger", *each, *options, "--config", "site.yaml", "-o", "json", env=env)
         assert done.status == 0, done.stderr
         found[name] = done.json["tables"]
     return found
+
+
+def by_node(found, other):
+    return {(row["node"], row[other]): row["held_hours"] for row in found["fine"]["ledger"]["rows"]}
 
 
 def assert_same(ours, theirs):
@@ -152,6 +157,14 @@ def test_a_day_on_slurm(gputally, prometheus, postgres, tmp_path):
     assert (a100["capacity_cards"], a100["cards_for_95_pct"]) == (13, 3)
     pools = {row["key"]: row["held_hours"] for row in live["pool"]["ledger"]["rows"]}
     assert pools == pytest.approx({"gpu": 43, "short": 24})
+    assert by_node(live, "qos") == pytest.approx(
+        {
+            ("a01", "normal"): 32,
+            ("h01", "normal"): 30,
+            ("mig01", "normal"): 3,
+            ("shard01", "normal"): 2,
+        }
+    )
     assert all(live[by]["ledger"]["total"] == total for by in ("pool", "model", "workload"))
 
     alone = figures(summaries_only.total("ledger"), "held", "used", "unused", "unmeasured")
@@ -176,7 +189,9 @@ def test_a_day_on_slurm(gputally, prometheus, postgres, tmp_path):
 
 def test_a_day_on_kubernetes(gputally, prometheus, postgres, tmp_path):
     (tmp_path / "site.yaml").write_text(
-        "prices: {h100: 4, t4: 1}\nprice-overrides: [{model: t4, spot: true, per-hour: 0.5}]"
+        "prices: {h100: 4, t4: 1}\nprice-overrides: [{model: t4, spot: true, per-hour: 0.5}]\n"
+        "budgets: [{name: red, label: team=red, cost: 99, "
+        f"from: {k8s.stamp(DAY)}, until: {k8s.stamp(at(24))}}}]"
     )
     sliced = k8s.features("Tesla-T4-SHARED", 1, 15360, replicas=4, sharing_strategy="time-slicing")
     spot = {"karpenter.sh/capacity-type": "spot"}
@@ -203,7 +218,7 @@ def test_a_day_on_kubernetes(gputally, prometheus, postgres, tmp_path):
             k8s.node("small", {k8s.GPU: 4}, sliced | spot),
             k8s.node("full", {k8s.GPU: 2}, k8s.features(count=2)),
             k8s.node("closed", {k8s.GPU: 1}, k8s.features(count=1), unschedulable=True),
-            k8s.pod("train", two, "big", started=at(-3), ended=at(10)),
+            k8s.pod("train", two, "big", started=at(-3), ended=at(10), labels={"team": "red"}),
             k8s.pod("serve", one, "big", started=at(18)),
             k8s.pod("early", one, "small", namespace="lab", started=at(0), ended=at(8)),
             k8s.pod("late", one, "small", namespace="lab", started=at(4), ended=at(8)),
@@ -211,6 +226,7 @@ def test_a_day_on_kubernetes(gputally, prometheus, postgres, tmp_path):
         )
         lab.write_config(kubeconfig)
         live = ledgers(gputally, *options)
+        budget = gputally("budgets", *options, "--config", "site.yaml", "-o", "json")
         stores = collect_into_both(gputally, tmp_path, postgres, *options)
     prometheus.stop()
 
@@ -227,5 +243,8 @@ def test_a_day_on_kubernetes(gputally, prometheus, postgres, tmp_path):
         "late": pytest.approx([1, 0.2, 1.2, 0, 0]),
     }
     assert total["cost"] == pytest.approx(26 * 4 + 3 * 0.5)
+    teams = {("big", "red"): 20, ("big", "(none)"): 6, ("small", "(none)"): 3}
+    assert by_node(live, "label:team") == pytest.approx(teams)
+    assert budget.rows("budgets")[0]["spent"] == pytest.approx(20 * 4)
     for store in stores:
         assert_same(ledgers(gputally, "--store", store, "--scheduler", "none"), live)

@@ -10,6 +10,7 @@ from gputally.model.units import SECONDS_PER_DAY
 from gputally.model.window import Window, checked_instant
 
 Positive = Annotated[float, Meta(gt=0, le=1e15)]
+Share = Annotated[float, Meta(gt=0, le=1000, extra={"unit": "percent"})]
 _MOST_DAYS = 3660
 
 
@@ -26,7 +27,7 @@ class Budget(Struct, frozen=True, kw_only=True, rename="kebab"):
     since: str | None = field(default=None, name="from")
     until: str | None = None
     every: Span | None = None  # Counted from `from`, or else by the calendar.
-    notify_at_pct: tuple[Positive, ...] = (80, 100)
+    notify_at_pct: tuple[Share, ...] = (80, 100)
     contacts: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:

@@ -39,8 +39,11 @@ class Filters(Struct, frozen=True, kw_only=True):
 
     def test(self) -> Callable[[Key], bool]:
         exact = [(name, own) for name, own in self.given().items() if name != "model"]
-        is_wanted = cache(self.has_model)
-        return lambda key: is_wanted(key.model) and all(getattr(key, n) in own for n, own in exact)
+        return cache(
+            lambda key: (
+                all(getattr(key, n) in own for n, own in exact) and self.has_model(key.model)
+            )
+        )
 
     def has_model(self, model: str | None) -> bool:
         return not self.model or any(names_match(name, model) for name in self.model if model)
