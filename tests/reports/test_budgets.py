@@ -118,7 +118,7 @@ def test_saved_accounting(ask):
 def test_each_notice_goes_once_and_only_with_the_flag(ask, smtp, tmp_path):
     site, store = world(), str(tmp_path / "store.db")
     budget = {"group": "bio", "cost": 480, "every": "month", "notify-at-pct": [50, "60%", 100]}
-    settings = smtp.config + "report-emails: [lee@example.org]\n"
+    settings = smtp.config + "statements: {contacts: {bio: [lee@example.org]}}\n"
 
     def subjects(day, *flags, budget=budget):
         site.collect(store, at=JUNE + 24 * day, since=T0 + 3 * DAY)

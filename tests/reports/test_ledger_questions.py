@@ -117,6 +117,12 @@ def test_a_period_that_was_not_all_collected_is_no_change(ledger):
     assert "No change is given: in the period before, runs are missing." in done.json["notes"]
 
 
+def test_a_retired_cluster_does_not_prevent_a_comparison(ask, tmp_path):
+    World(name="retired").collect(store := str(tmp_path / "store.db"), at=5)
+    done = ask("ledger", "--since", "1d", "--compare", "--store", four_days(store))
+    assert done.total("changes")["change_held_hours"] == 67 - 34
+
+
 def test_months_and_prices_follow_the_stores_time_zone(ask, tmp_path):
     store = four_days(str(tmp_path / "store.db"), zone="Asia/Tokyo")
     config = PRICES + "price-overrides: [{group: physics, per-hour: 10, from: 2026-06-01}]"

@@ -10,6 +10,7 @@ from gputally.actions.addresses import AddressBook, check_addresses
 from gputally.actions.channels import Channels
 from gputally.actions.mailer import TWICE, Mailer, Part
 from gputally.config.notices import NoticeSettings
+from gputally.config.statements import StatementSettings
 from gputally.dataset.base import Dataset
 from gputally.model.actions import ActionStatus, Subject
 from gputally.model.announcement import Announcement
@@ -161,7 +162,8 @@ def _mailed(data: Dataset, notices: Sequence[_Notice]) -> list[Row]:
 
 
 def _contacts(data: Dataset, budget: Budget) -> tuple[str, ...]:
-    return budget.contacts
+    of_groups = data.config.section("statements", StatementSettings).contacts
+    return budget.contacts or of_groups.get(budget.group or "", ())
 
 
 def _addresses(data: Dataset, book: AddressBook, budget: Budget) -> dict[str, str | None]:

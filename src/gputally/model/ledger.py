@@ -1,6 +1,6 @@
 """The ledger's lines. Every amount adds up over time and over keys, so any total is a sum."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -185,6 +185,7 @@ class Account(Struct, kw_only=True):
     def is_partial(self) -> bool:
         return self.is_partial_in(self.asked)
 
-    def is_partial_in(self, window: Window) -> bool:
-        gaps = (gap for own in self.gaps.values() for gap in own)
+    def is_partial_in(self, window: Window, clusters: Collection[str | None] = ()) -> bool:
+        """Of those clusters, or else of all."""
+        gaps = (gap for name in clusters or self.gaps for gap in self.gaps.get(name, ()))
         return self.hides_runs or any(window.overlap_seconds(gap.start, gap.end) for gap in gaps)

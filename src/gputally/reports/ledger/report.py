@@ -76,11 +76,13 @@ def _comparison(data: Dataset, tables: LedgerTables) -> Comparison:
     # Saved input does not say how far back it reaches.
     if data.offline and not any(line.amounts.held for line in before.account.entries.lines):
         return Comparison(tables, None, "the input has no run in the period before")
-    if before.account.is_partial:
+    # A cluster that has no part in either period, such as a retired one, changes nothing.
+    clusters = {line.key.cluster for line in (*tables.lines, *before.lines)}
+    if before.account.is_partial_in(window, clusters):
         known = before if before.account.entries.lines else None
         return Comparison(tables, known, "in the period before, runs are missing")
     so_far = Window(asked.start, min(asked.end, data.now))
-    missing = tables.account.is_partial_in(so_far)
+    missing = tables.account.is_partial_in(so_far, clusters)
     return Comparison(tables, before, "in this period, runs are missing" if missing else None)
 
 
