@@ -2,9 +2,11 @@
 
 import json
 import re
+import time
 
 import pytest
 
+from gputally.model.window import iso_utc
 from tests.collect.test_dated_facts import Cluster, objects
 from tests.collect.world import DAY, T0, World, job
 from tests.labs.web import CONFIG, as_user
@@ -113,6 +115,14 @@ def test_saved_accounting(ask):
     budget |= {"from": window["since"], "until": window["until"]}
     spent, _, _, status = standing(ask("budgets", saved=[jobs], config=config(budget)))
     assert (spent, status) == (60, "exceeded")
+
+
+def test_the_time_after_a_file_was_saved_is_not_free(ask):
+    start = int(time.time()) // DAY * DAY - 10 * DAY
+    times = {"Start": iso_utc(start)[:-1], "End": iso_utc(start + 4 * DAY)[:-1]}
+    jobs = sacct(row(1, seconds=4 * DAY, columns=times))
+    budget = {"hours": 999, "from": iso_utc(start), "until": iso_utc(start + 20 * DAY)}
+    assert standing(ask("budgets", saved=[jobs], config=config(budget)))[:2] == [96, 480]
 
 
 def test_each_notice_goes_once_and_only_with_the_flag(ask, smtp, tmp_path):

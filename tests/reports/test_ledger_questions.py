@@ -4,9 +4,11 @@ import csv
 import gzip
 import io
 import json
+import re
 import subprocess
 import sys
 from datetime import datetime
+from html import unescape
 
 import polars as pl
 import pytest
@@ -20,6 +22,8 @@ from gputally.model.window import Window
 from tests.collect.test_dated_facts import Cluster, at, objects, window
 from tests.collect.world import DAY, HOUR, T0, World, job, node
 from tests.labs import kube as k8s
+from tests.labs.web import CONFIG as SERVED
+from tests.labs.web import as_user
 from tests.simulated_site import CONFIG, SLURM, Node, Run, Site
 from tests.store.fixtures import two_clusters
 
@@ -263,6 +267,26 @@ def test_a_store_of_format_1(ask, tmp_path):
     assert [rows["ml/Job/tune", "k1"][name] for name in names[:3]] == ["(none)", None, 6]
     hours = sum(row["held_hours"] for row in rows.values())
     assert hours == pytest.approx(ask(*asked).total("ledger")["held_hours"])
+
+
+def test_the_pages_links_open_their_own_period(serve, store):
+    client = serve(SERVED + PRICES, store=store)
+
+    def links(path):
+        page = client.get(path, headers=as_user("root")).text
+        return [
+            (text, unescape(href)) for href, text in re.findall(r'href="\.(/[^"]*)">([^<]+)<', page)
+        ]
+
+    months = links("/ledger?by=owner&every=month&since=30d")
+    assert dict(months)["2026-05"] == "/ledger?by=owner&period=2026-05"
+    may = "since=2026-05-29T00%3A00%3A00Z&until=2026-06-01T00%3A00%3A00Z"
+    assert ("bob", f"/workloads?owner=bob&{may}") in months
+    opened = dict(links(dict(months)["2026-05"]))
+    assert opened["bob"] == f"/workloads?owner=bob&{may}"
+    assert opened["24h"] == "/ledger?by=owner&since=24h"
+    reply = client.get("/api/v1/ledger?by=owner&by=qos&output=parquet", headers=as_user("ann"))
+    assert pl.read_parquet(reply.content).select("owner", "qos").rows() == [("ann", "normal")]
 
 
 def test_parquet(store):

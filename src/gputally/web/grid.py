@@ -135,7 +135,7 @@ class Grid:
         text = cells.cell_text(column, row)
         if kind is Kind.STATUS:
             return Cell(text, "status", None, cells.TONES.get(text, "neutral"))
-        href = self._links.of_cell(self.table, column.name, row)
+        href = self._links.of_row(row).of_cell(self.table, column.name, row)
         return Cell(text, _style(column), href, value if column.name in _METERED else None)
 
     def holder(self, holder: Row, row: Row) -> Cell:

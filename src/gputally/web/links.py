@@ -5,6 +5,7 @@ from typing import Any
 from urllib.parse import urlencode
 
 from gputally.model.report import Row, Table
+from gputally.model.window import iso_utc
 from gputally.web.access import OTHERS
 
 CARRIED = ("since", "until", "cluster")  # The picker's choice, which every link keeps.
@@ -37,6 +38,7 @@ class Links:
 
     def kept(self, *dropped: str) -> list[tuple[str, str]]:
         """What a form must send again, unseen."""
+        dropped += ("period",) * ("since" in dropped)  # The ledger's would overrule the new window.
         return [(key, value) for key, value in self.pairs if key not in {"page", *dropped}]
 
     def workload(self, name: str | None, cluster: str | None = None) -> str | None:
@@ -51,7 +53,23 @@ class Links:
                 return self.to("workloads", None, **{name: row[name]}, **week)
         return None
 
+    def of_row(self, row: Row) -> "Links":
+        """A row of the ledger leads to its own period, where the picker's is another."""
+        if not (self.path == "ledger" and row.get("until") and "period" in row | self.given):
+            return self
+        window = [(name, iso_utc(row[name])) for name in ("since", "until")]
+        return Links(self.path, [*self.kept("since", "until"), *window], self._clusters)
+
+    def _period(self, row: Row) -> str:
+        """The ledger of a day, week or month of its series. A week has no name to ask for."""
+        alone = dict.fromkeys(("every", "table", "sort", "search"))
+        if self.given.get("every") == "week":
+            return self.here(**alone)
+        return self.here(**alone, since=None, until=None, period=row["period"])
+
     def of_cell(self, table: Table, column: str, row: Row) -> str | None:
+        if column == "period" and self.path == "ledger":
+            return self._period(row)
         value, cluster = row.get(column), row.get("cluster") or self.given.get("in")
         if value in (None, ""):
             return None
