@@ -22,6 +22,7 @@ STACK = {"app": "kube-prometheus-stack-prometheus"}
 MAIN = "monitoring/prometheus"
 POD = {"namespace": "ml", "pod": "train", "container": "main"}
 READER = {"": ["pods", "nodes", "namespaces", "services"]}
+BUDGET = "budgets: [{name: ml, group: ml, hours: 1000, from: 2020-01-01, every: month}]\n"
 RULE = (
     "gpu-model-too-powerful:\n"
     "  {gpu_util_threshold: 20, gpu_mem_usage_max: 10, gpu_hours_threshold: 0.1}\n"
@@ -154,6 +155,9 @@ def test_nothing_else_even_asks_a_found_server(cluster, ask, own_address, smtp, 
         cluster.expose("ml/prometheus", tenants, STACK)
         enforced = ask("alerts", "--enforce", *lab, config=smtp.config + stopping)
         assert "Set `prometheus` in the config" in enforced.stderr
+        ask("statement", "--close", "--force", *lab)
+        ask("statement", "--send", *lab, config=smtp.config)
+        assert ask("budgets", "--send", *lab, config=smtp.config + BUDGET).status == 0
         config = read_config(None, {"kubeconfig": str(cluster.kubeconfig)})
         answer("workloads", ClosingRequest(close=True), config)
         server = serve(CONFIG, kubeconfig=str(cluster.kubeconfig))
@@ -161,7 +165,7 @@ def test_nothing_else_even_asks_a_found_server(cluster, ask, own_address, smtp, 
         assert len(served["tables"]["workloads"]["rows"]) == 1
         assert tenants.requests == []
 
-        ask("workloads", *lab, config=secrets)
+        ask("budgets", *lab, config=secrets + BUDGET)
         sent = "".join(str(each.headers) for each in tenants.requests)
         assert "gputally/" in sent
         assert "s3cret" not in sent

@@ -19,8 +19,12 @@ class SendBudgetsRequest(BudgetsRequest, frozen=True):
 
     send: Annotated[bool, Option("Send the notices that are due, each once.")] = False
 
+    @property
+    def is_dry_run(self) -> bool:
+        return not self.send
+
     def answer(self, data: Dataset) -> Report:
-        if not self.send:
+        if self.is_dry_run:
             return super().answer(data)
         from gputally.actions.budget_notices import check_budget_notices, send_budget_notices
         from gputally.reports.budgets.report import budgets_report

@@ -21,10 +21,14 @@ class BillRequest(StatementRequest, frozen=True):
     force: Annotated[bool, Option("Close it despite gaps, list prices or no prices.")] = False
     send: Annotated[bool, Option("Mail a closed month to each group's contacts, once.")] = False
 
+    @property
+    def is_dry_run(self) -> bool:
+        return not (self.close or self.send)
+
     def answer(self, data: Dataset) -> Report:
         if self.force and not self.close:
             raise UsageError("--force only goes with --close. Add that, or leave it out.")
-        if not (self.close or self.send):
+        if self.is_dry_run:
             return super().answer(data)
         from gputally.actions.billing import bill
 
