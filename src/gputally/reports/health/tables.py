@@ -217,7 +217,7 @@ class HealthTables:
             SYSTEMS[snapshot.system],
             len(data.scheduler(snapshot.system).clusters) > 1,
         )
-        aimed = several or (data.settings.cluster and system.TRAITS.reaches_any_cluster)
+        aimed = several or data.settings.cluster  # The default cluster may have such a node too.
         return system.how_to_close(snapshot.cluster if aimed else None, listed.node.name, reason)
 
     def _unchecked(self, card: Device) -> list[HealthCheck]:
