@@ -35,6 +35,11 @@ class Stretch(Struct, gc=False):
     def place(self) -> Place:
         return self.cluster, self.node.name
 
+    @property
+    def kind(self) -> object:
+        """Equal for nodes that are alike."""
+        return self.cluster, self.node.pools, *((s.model, s.total) for s in self.node.stocks)
+
 
 def occupancy(
     stretches: Sequence[Stretch],
@@ -188,9 +193,6 @@ def _capacity(stretches: Sequence[Stretch], use: pl.DataFrame) -> pl.DataFrame:
 def _memory_gib(stretches: Sequence[Stretch], seen: Mapping[Place, Row]) -> list[float | None]:
     """From the scheduler, else from the cards, else from the like nodes if they all agree."""
 
-    def kind(each: Stretch) -> object:
-        return each.cluster, each.node.pools, *((s.model, s.total) for s in each.node.stocks)
-
     def own_gib(each: Stretch) -> float | None:
         node, cards = each.node, seen.get(each.place)
         told = node.gpu_mem_gib or total(times(s.total, s.mem_gib) for s in node.stocks)
@@ -201,9 +203,9 @@ def _memory_gib(stretches: Sequence[Stretch], seen: Mapping[Place, Row]) -> list
     alike: defaultdict[object, set[float]] = defaultdict(set)
     for each, gib in zip(stretches, sizes, strict=True):
         if gib and all(stock.model for stock in each.node.stocks):
-            alike[kind(each)].add(round(gib, 1))
+            alike[each.kind].add(round(gib, 1))
     usual = {key: min(found) for key, found in alike.items() if len(found) == 1}
-    return [gib or usual.get(kind(each)) for each, gib in zip(stretches, sizes, strict=True)]
+    return [gib or usual.get(each.kind) for each, gib in zip(stretches, sizes, strict=True)]
 
 
 def _cards(node: Node) -> float | None:

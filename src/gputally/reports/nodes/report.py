@@ -88,6 +88,13 @@ def nodes_report(
         data.remarks.note(f"Use is not measured. {telemetry.NO_TELEMETRY}")
     stretches.sort(key=lambda each: (each.cluster or "", natural_key(each.node.name)))
     nodes = occupancy(stretches, requests, devices, hours, mean_over)
+    # A silent node's memory follows from like nodes. Live, a window of theirs is too slow to read.
+    if node_name and nodes["mem_total_gib"].has_nulls() and (data.collected or not mean_over):
+        kinds = {each.kind for each in stretches}
+        like = [*stretches, *(e for e in every if e.kind in kinds and e.node.name != node_name)]
+        theirs = tuple({each.node.name for each in like})
+        devices = data.facts(window, [], nodes=theirs, hosts=False, finer=False).devices
+        nodes = occupancy(like, requests, devices, hours, mean_over).filter(node=node_name)
     nodes = _described(nodes, stretches, today, averaged=bool(mean_over))
     whole = nodes.select(together()).row(0, named=True)
     if not every and (data.remarks.problems or data.offline):  # Unseen is not none.
@@ -300,6 +307,8 @@ def _node_tables(
     figures = run_figures(table.with_row_index("row"), hours, window, data.now, averaged=averaged)
     workloads, containers = workload_tables(data, figures, per_container=False, of_window=averaged)
     workloads.if_empty = "No workload that could be seen holds a GPU here."
+    if window and not averaged:  # A workload's own page is about its whole life.
+        workloads.title += f", over the last {duration_text(window.seconds - 1)}"
     explain_figures(data, figures, lambda rows: [runs[row] for row in rows])
     held = [(*here[row], weight) for row, weight in figures.select("row", "weight").iter_rows()]
     devices = facts.devices.filter(pl.col("node") == node.name)
