@@ -7,11 +7,14 @@ import time
 
 import httpx
 import pytest
+import yaml
 
 from gputally.cli.main import run
 from gputally.model.errors import UsageError
 from gputally.web.tokens import TokenFile
-from tests.labs.web import PROXY_SECRET, as_user, saved_site
+from tests.labs.web import CONFIG, PROXY_SECRET, as_user, saved_site
+
+ALL_WORKLOADS = ["7101", "7201", "7301", "ns-hazel/Pod/elder", "ns-walnut/Pod/damson"]
 
 
 def owners(client, **options):
@@ -119,6 +122,43 @@ def test_openid_connect(serve, start_provider):
     site.cookies.clear()
     assert site.get(begun_in_another_browser).status_code == 401
     assert site.get("/api/v1/free").status_code == 401
+
+
+@pytest.mark.parametrize("way", ["oidc", "proxy"])
+def test_each_role_is_the_same_however_one_signs_in(serve, start_provider, way):
+    people = {  # Their groups, their role, and the workloads that they see.
+        "annika": ([], "user", ["7101"]),
+        "lee": ([], "group lead", ["7201"]),
+        "nina": (["staff", "vision"], "user", ["ns-walnut/Pod/damson"]),
+        "sam": (["staff"], "user", []),
+        "group:ops": ([], "user", []),
+        "root": ([], "admin", ALL_WORKLOADS),
+        "olga": (["ops"], "admin", ALL_WORKLOADS),
+    }
+    config = yaml.safe_load(CONFIG)
+    if way == "oidc":
+        claims = {n: {"preferred_username": n, "groups": each[0]} for n, each in people.items()}
+        roles = {key: value for key, value in config["serve"].items() if "proxy" not in key}
+        client = {"oidc-client-id": "gputally", "oidc-client-secret": "s3cret"}
+        config["serve"] = roles | client | {"oidc-issuer": start_provider(claims)}
+    site = serve(yaml.safe_dump(config))
+    for name, (groups, role, workloads) in people.items():
+        if way == "oidc":
+            asked = site.get("/login?sso=1").headers["location"]
+            site.get(httpx.post(asked, data={"sub": name}, trust_env=False).headers["location"])
+        else:
+            site.headers.update(as_user(name, ",".join(groups)))
+        page = site.get("/workloads").text
+        assert sorted(set(re.findall(r'href="./job\?id=([^&"]+)', page))) == workloads, name
+        assert re.search(rf">{name}<.{{0,80}}>{role}<", page, re.DOTALL), name
+        is_admin = role == "admin"
+        assert ('href="./status' in page) == is_admin, name
+        for path in ("/doctor", "/backtest", "/api/v1/doctor"):
+            assert (site.get(path).status_code == 403) != is_admin, (name, path)
+        assert ('name="form-token"' in site.get("/card?card=n1/2").text) == is_admin, name
+        if way == "oidc":
+            site.post("/logout")
+            assert site.get("/workloads").status_code == 401
 
 
 def test_a_proxy_on_a_private_socket_is_believed(serve, tmp_path_factory):
