@@ -22,7 +22,7 @@ DAYS, OWNERS, CARDS_PER_NODE = 30, 500, 8
 MODELS = ("a100", "h100", "h100", "h200")
 
 
-def simulated_day(gpus: int) -> World:
+def simulated_day(gpus: int, owners: int = OWNERS, groups: int = 60) -> World:
     """Jobs of 1 to 8 cards with a median length of two hours, a third of which have queued."""
     chance, world = random.Random(1), World(nodes=[], now=T0 + DAY)
     for number in range(gpus // CARDS_PER_NODE):
@@ -33,8 +33,8 @@ def simulated_day(gpus: int) -> World:
             at, cards = 0.0, tuple(range(first, first + size))
             while at < 23.9:
                 end = min(24.0, at + 0.05 + 2 * chance.lognormvariate(0, 1))
-                who = chance.randrange(OWNERS)
-                more = {"owner": f"u{who}", "group": f"g{who % 60}", "pools": (model,)}
+                who = chance.randrange(owners)
+                more = {"owner": f"u{who}", "group": f"g{who % groups}", "pools": (model,)}
                 util = chance.randrange(101)
                 run = job(len(world.runs), at, end, name, cards, model=model, util=util, **more)
                 run.submitted_at -= chance.choice([0, 0, HOUR])
@@ -43,14 +43,19 @@ def simulated_day(gpus: int) -> World:
     return world
 
 
-def copy_back(file: Path) -> None:
-    """Under the default retention, lines of this age are still by the hour."""
+def copy_back(file: Path, first: int = 1, last: int = DAYS, totals_until: int = 0) -> None:
+    """To those days back. Under the default retention, lines of this age are still by the hour.
+
+    Other days, as far back as `totals_until`, get only what a sum over whole days reads.
+    """
+    oldest = max(last, totals_until)
     store = Store.for_writing(str(file), simulated=True)
     database, [cluster] = store.database, store.clusters()
     amounts, runs = ", ".join(AMOUNT_COLUMNS), database.value("SELECT COUNT(*) FROM runs")
     last_run = database.value("SELECT MAX(id) FROM runs")
     with database.writing():
-        for days in range(1, DAYS + 1):
+        for days in range(1, oldest + 1):
+            is_whole = first <= days <= last
             back, more = days * DAY, days * runs
             name = f"raw_id || '-{days}'"
             start = f"CAST(json_extract(document, '$.started_at') - {back} AS INTEGER)"
@@ -85,10 +90,12 @@ def copy_back(file: Path) -> None:
                 ended = f"until > {T0} AND until <= {T0 + DAY}"
                 own = ended if table == "runs" else f"{last_day} >= {T0}"
                 scope = f"cluster_id = {cluster.id} AND {own}"
-                database.run(f"INSERT INTO {table} SELECT {columns} FROM {table} WHERE {scope}")
-            copied = f"SELECT run_id + {more}, document FROM usages WHERE run_id <= {last_run}"
-            database.run(f"INSERT INTO usages {copied}")
-        cluster.state.first_at = T0 - DAYS * DAY
+                if is_whole or table in ("day_totals", "demand"):
+                    database.run(f"INSERT INTO {table} SELECT {columns} FROM {table} WHERE {scope}")
+            for table, rest in (("usages", "document"), ("interrupted", "cluster_id")) * is_whole:
+                copied = f"SELECT run_id + {more}, {rest} FROM {table} WHERE run_id <= {last_run}"
+                database.run(f"INSERT INTO {table} {copied}")
+        cluster.state.first_at = T0 - oldest * DAY
         store.save_state(cluster)
     database.close()
 
