@@ -41,9 +41,9 @@ def main() -> bool:
             world.collect(str(store), simulated=True)
             copy_back(store, *APRIL_DAYS_BACK, JANUARY_DAYS_BACK)
         (folder / "site.yaml").write_text(f"prices: {json.dumps(PRICES, default=float)}")
-        print(
-            f"April of {options.gpus:,} GPUs, {options.groups} groups, {30 * len(world.runs):,} jobs"
-        )
+        (folder / "dearer.yaml").write_text("price-overrides: [{per-hour: 4}]")
+        jobs = 30 * len(world.runs)
+        print(f"April of {options.gpus:,} GPUs, {options.groups} groups and {jobs:,} jobs")
         met, total = _measure(folder, options.rounds)
     seconds = dict.fromkeys(PRICES, 0)
     for run in world.runs:
@@ -67,15 +67,16 @@ def _measure(folder: Path, rounds: int) -> tuple[bool, Decimal]:
         for month in closed:
             close = [*statement, month, "--close"]
             subprocess.run(close, env=env, cwd=folder, check=True, stdout=subprocess.DEVNULL)
-        plain, as_table, as_json = compare(
-            {
-                "the plain ledger": ledger,
-                f"the statement, {case}": [*statement, "2026-04"],
-                "the same as JSON, with FOCUS": [*statement, "2026-04", "-o", "json"],
-            },
-            rounds=rounds,
-            env=env,
-            cwd=folder,
+        april = [*statement, "2026-04"]
+        commands = {
+            "the plain ledger": ledger,
+            f"the statement, {case}": april,
+            "the same as JSON, with FOCUS": [*april, "-o", "json"],
+        }
+        if closed == ["2026-03"]:  # It is then two months' work, for which there is no target.
+            commands["the same with all of March to correct"] = [*april, "--config", "dearer.yaml"]
+        plain, as_table, as_json, *_ = compare(
+            commands, rounds=rounds, env=env, cwd=folder
         ).values()
         met.append(verdict("times the ledger", as_table.seconds / plain.seconds, at_most=2))
         met.append(verdict("times the ledger, as JSON", as_json.seconds / plain.seconds, at_most=2))

@@ -77,3 +77,7 @@ def test_kubernetes(gputally, kube):
         assert (failure["node"], failure["holders"][0]["id"]) == ("dying", "ml/on-dying")
         assert failure["interrupted_hours"] == pytest.approx(4, abs=0.1)
         assert done.total("nodes")["node_days"] == pytest.approx(2 / 24, rel=0.04)
+    month = ("--month", time.strftime("%Y-%m", time.gmtime(since + 3600)))
+    for source in (("--kubeconfig", kube.kubeconfig), ("--store", "lab.db")):
+        billed = gputally("statement", *month, *source, "-o", "json").rows("lines")
+        assert [row["kind"] for row in billed] == ["usage", "node-failure"]

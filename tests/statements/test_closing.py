@@ -80,6 +80,13 @@ def test_a_run_that_is_lost_after_the_closing_changes_only_a_credit(bill, store)
     assert corrections(bill(store, 6, config=crediting)) == [("2026-05", "bio", 0, 2, -16)]
 
 
+def test_a_correction_is_undone_with_the_setting_that_caused_it(bill, store):
+    bill(store, 5, "--close")
+    june = bill(store, 6, "--close", config=PRICES + "statements: {credit: suspended}")
+    assert corrections(june) == [("2026-05", "bio", 0, 2, -12)]
+    assert corrections(bill(store, 7)) == [("2026-05", "bio", 0, 2, 12)]
+
+
 def test_a_late_summary_is_no_correction(bill, store):
     bill(store, 5, "--close")
     site = Site()

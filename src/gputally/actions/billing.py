@@ -48,7 +48,7 @@ def bill(
         )
     if send:
         check_statement_mail(data)
-    statement, notes = statement_of(data, month), []
+    statement, notes = statement_of(data, month, to_close=close), []
     was_open = statement.closed_at is None
     if was_open and not close:
         raise UsageError(f"{month} is open, and only a closed month is mailed. Add --close.")

@@ -65,20 +65,19 @@ def _stored(
         lines = Lines(store, cluster, Detail(qos="qos" in data.prices.holder_terms))
         faulted = {loss.run for loss in lines.losses(since)}
         runs = [*perhaps_interrupted(store, cluster, account.window), *table.known(faulted)]
-        for (name, node), own in outages.items():
-            for at in (each.down_at for each in own if each.down_at and name == cluster.name):
+        for (place, node), own in outages.items():
+            for at in (each.down_at for each in own if each.down_at and place == cluster.name):
                 near = Window(at - STEP_SECONDS, at + STEP_SECONDS)
                 runs += table.overlapping(near, nodes=[node])
-        shares = {
-            identity(run): found
-            for run in runs
-            if (found := _share(run, data.now, outages, identity(run) in faulted))
-        }
+        shares, hit = {}, []
+        for name, run in {identity(run): run for run in runs}.items():
+            if found := _share(run, data.now, outages, name in faulted):
+                shares[name] = found
+                hit.append(run)
         # Where collection began within an hour, that hour's lines start before the window.
-        for start, period in zip(
-            account.edges, pairwise([account.asked.start, *account.edges[1:]]), strict=False
-        ):
-            for line in lines.of_runs(shares, Window(*period)):
+        periods = pairwise([account.asked.start, *account.edges[1:]])
+        for start, period in zip(account.edges, periods, strict=False):
+            for line in lines.of_runs(hit, Window(*period)):
                 line.start = start
                 yield *shares[line.run or ""], line
 

@@ -150,7 +150,8 @@ class _Reader:
             return self._computed(Window(start, end), hangs)
         entries.lines = self._lines.sums(whole)
         if hangs:
-            used = self._lines.of_runs({each.identity for each in hangs}, whole)
+            runs = Runs(self._store, self._cluster).known({each.identity for each in hangs})
+            used = self._lines.of_runs(runs, whole)
             entries.lines += hung_lines(hangs, used, [whole.start, whole.end])
         entries.demand = self._lines.demand(whole)
         if self._detail.node:

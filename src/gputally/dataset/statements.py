@@ -2,9 +2,11 @@
 
 import os
 from contextlib import AbstractContextManager, nullcontext, suppress
+from hashlib import blake2b
 
 from msgspec.structs import replace
 
+from gputally import __version__
 from gputally.config.load import Config
 from gputally.config.settings import Secret
 from gputally.dataset.base import Dataset
@@ -15,8 +17,9 @@ from gputally.model.progress import Progress, silent
 from gputally.model.statement import Item, Statement
 from gputally.model.window import Window
 from gputally.sources.schedulers import SYSTEMS
+from gputally.store.lines import Lines
 from gputally.store.statements import Statements
-from gputally.store.store import NO_SCHEDULER, Cluster
+from gputally.store.store import NO_SCHEDULER, Cluster, encode
 
 
 def open_for_statements(config: Config, progress: Progress = silent) -> Dataset:
@@ -34,6 +37,7 @@ class Books:
     """Live and saved input have no closed months."""
 
     def __init__(self, data: Dataset) -> None:
+        self._data = data
         self.store = data.store if isinstance(data, StoredDataset) else None
         every = self.store.clusters() if self.store else []
         self._clusters = [c for c in every if c.collected and c.system != NO_SCHEDULER]
@@ -57,6 +61,21 @@ class Books:
                 if (item.in_namespace, item.cluster) not in self._unread
             ]
         return statement
+
+    def checksums(self, month: str) -> dict[str, str | None] | None:
+        """As they were when it was closed. None if it is open."""
+        return Statements(self.store).checksums(month) if self.store else None
+
+    def checksum(self, window: Window) -> str | None:
+        """Of its days' hours and all that prices them. None where that is not all that counts."""
+        settings, prices = self._data.settings, self._data.prices
+        if not self.store or any(window.start < at < window.end for at in prices.changes):
+            return None
+        hours = [(c.name, Lines(self.store, c).checksum(window)) for c in self._clusters]
+        named = "prices price_overrides currency list_prices spread_costs partition_renamings"
+        terms = [getattr(settings, name) for name in named.split()]
+        basis = [__version__, self.store.owner_keys, prices.changes, terms, hours]
+        return blake2b(encode(basis).encode(), digest_size=16).hexdigest()
 
     def as_named_now(self, item: Item) -> Item:
         """Its cluster may since have been renamed, merged, or given its first name."""

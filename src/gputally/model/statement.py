@@ -52,13 +52,15 @@ class StatementLine(Struct, gc=False, omit_defaults=True):
 
 class Statement(Struct, kw_only=True):
     month: str  # As 2026-11.
-    windows: dict[str, Window]  # Of that month, and of each that it may correct.
+    windows: dict[str, Window]  # Of that month, and of each that it was checked against.
     currency: str
     issuer: str
     lines: list[StatementLine]
     collected_pct: float
     doubts: list[str] = []  # Why hours may be missing. Every group reads these, and the notes.
     notes: list[str] = []
+    # Of all that each of those months' costs rested on. While one holds, nothing is to correct.
+    checksums: dict[str, str | None] = {}
     closed_at: float | None = None
     closed_by: str | None = None
 

@@ -249,7 +249,7 @@ class Database:
             raise self.failure(error) from None
 
     def _marked(self, statement: str) -> str:
-        return statement.replace("?", "%s") if self.is_postgres else statement
+        return statement.replace("%", "%%").replace("?", "%s") if self.is_postgres else statement
 
     def _connect(self) -> Any:
         return self._connect_sqlite(self.path) if self.path else self._connect_postgres()

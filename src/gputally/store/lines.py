@@ -164,9 +164,9 @@ class Lines:
                 lines[n].key = self._from_run(lines[n].key, runs.get(rows[n][2]))
         return lines
 
-    def of_runs(self, identities: Iterable[str], window: Window) -> list[Line]:
+    def of_runs(self, stored: Iterable[Run], window: Window) -> list[Line]:
         """As `sums`, for those runs."""
-        runs = {row_of(run): run for run in self._runs.known(identities)}
+        runs = {row_of(run): run for run in stored}
         statement = (
             f"SELECT run_id, key_id, {_SUMS} FROM lines WHERE run_id IN ({listed(runs)}) "
             "AND hour >= ? AND hour < ? GROUP BY 1, 2"
@@ -178,6 +178,16 @@ class Lines:
             key = self._from_run(key, run) if self._needs_run(key) else key
             lines.append(Line(window.start, key, Amounts(*amounts), run.workload, identity(run)))
         return lines
+
+    def checksum(self, window: Window) -> list[tuple[float, ...]]:
+        """Changes with any day's hours under any key, and is far quicker than `sums`."""
+        weight = "((key_id % 9973) * (key_id % 99991) % 999983 + 1)"
+        query = (
+            f"SELECT day, ROUND(SUM((held + free + 2 * stranded) * {weight})) FROM day_totals "
+            "WHERE cluster_id = ? AND day >= ? AND day < ? GROUP BY 1 ORDER BY 1"
+        )
+        rows = self._database.rows(query, (self._cluster.id, int(window.start), int(window.end)))
+        return [tuple(map(float, row)) for row in rows]
 
     def _has_other_owner_keys(self, key: Key) -> bool:
         """Its owner was found under other keys than the reader's, from labels that were kept."""

@@ -1,11 +1,20 @@
 """Closed statements, and to whom each was mailed."""
 
+from typing import TypeVar
+
+from msgspec import Struct
+
 from gputally.model.statement import Statement
 from gputally.store.store import Store, encode
 
+T = TypeVar("T")
 Recipient = tuple[str, str, str]  # A month, a group and an address.
 
 _ONE_MAIL = "month = ? AND group_name = ? AND address = ?"
+
+
+class _Checksums(Struct):
+    checksums: dict[str, str | None] = {}
 
 
 class Statements:
@@ -14,9 +23,17 @@ class Statements:
         self._database = store.database
 
     def closed(self, month: str) -> Statement | None:
+        return self._read(month, Statement)
+
+    def checksums(self, month: str) -> dict[str, str | None] | None:
+        """None for an open month. It spares the decoding of the lines."""
+        found = self._read(month, _Checksums)
+        return found.checksums if found else None
+
+    def _read(self, month: str, kind: type[T]) -> T | None:
         query = "SELECT document FROM statements WHERE month = ?"
         document = self._store.has("statements") and self._database.value(query, (month,))
-        return self._store.decode(document, Statement) if document else None
+        return self._store.decode(document, kind) if document else None
 
     def add(self, statement: Statement) -> bool:
         """False if its month is closed already: of two at once, the database lets one in."""

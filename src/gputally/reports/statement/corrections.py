@@ -6,22 +6,24 @@ from decimal import Decimal
 from msgspec.structs import replace
 
 from gputally.dataset.statements import Books
-from gputally.model.statement import Charge, Item, Statement, StatementLine, month_after
+from gputally.model.statement import Charge, Item, StatementLine, month_after
 from gputally.reports.statement.lines import line_for
 
 _LEAST_SECONDS = 1.0  # Less is left until it has grown, and so is less than half a cent.
 _HELD = (Charge.SUSPENDED, Charge.NODE_FAILURE)
 
 
-def closed_before(books: Books, month: str, most: int) -> list[Statement]:
-    """The closed months just before it, back to the first gap.
+def closed_before(books: Books, month: str, most: int) -> dict[str, dict[str, str | None]]:
+    """The closed months just before it, back to the first gap, each with its checksums.
 
     So only the first open month after a closed one corrects it. In whatever order months are
     closed, and however many at once, no difference is billed twice.
     """
-    found: list[Statement] = []
-    while len(found) < most and (closed := books.closed(month_after(month, -1 - len(found)))):
-        found.append(closed)
+    found = {}
+    for earlier in (month_after(month, -back) for back in range(1, most + 1)):
+        if (checksums := books.checksums(earlier)) is None:
+            break
+        found[earlier] = checksums
     return found
 
 

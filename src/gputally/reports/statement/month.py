@@ -1,7 +1,9 @@
 """A month's statement: the closed one, or else as it stands now."""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterator
+from functools import cache
 
 from gputally.config.statements import StatementSettings
 from gputally.dataset.base import Dataset
@@ -39,10 +41,10 @@ def chosen_month(data: Dataset, asked: str | None) -> str:
     return asked
 
 
-def statement_of(data: Dataset, month: str) -> Statement:
+def statement_of(data: Dataset, month: str, *, to_close: bool = False) -> Statement:
     books = Books(data)
     with books.at_one_moment():
-        return books.closed(month) or _Draft(data, books, month).statement()
+        return books.closed(month) or _Draft(data, books, month).statement(to_close)
 
 
 class _Draft:
@@ -52,7 +54,7 @@ class _Draft:
         self._currency = data.prices.currency
         self._unit = minor_unit(self._currency)
 
-    def statement(self) -> Statement:
+    def statement(self, to_close: bool) -> Statement:
         window = month_window(self._data.calendar, self._month)
         ledger = priced_ledger(self._data, window)
         parts = interruptions(self._data, ledger.account)
@@ -69,6 +71,8 @@ class _Draft:
             doubts=list(self._doubts(ledger.account, missing)),
         )
         self._correct(statement)
+        if to_close:
+            statement.checksums[self._month] = self._checksum(window)
         statement.lines = in_order(statement.lines)
         if any(map(self._books.is_being_revised, statement.windows.values())):
             statement.doubts.append("The collector is still working late records into its hours.")
@@ -102,27 +106,29 @@ class _Draft:
         return gap.end > time.time() and gap.start >= self._data.now
 
     def _correct(self, statement: Statement) -> None:
-        earlier = closed_before(self._books, self._month, self._settings.correction_months)
-        found: list[StatementLine] = []
-        for closed in earlier:
-            billed = (line for each in earlier for line in each.lines)
-            own = corrections(
-                self._as_it_is_now(closed),
-                (line for line in billed if line.item.month == closed.month),
-                self._books,
-                self._unit,
-            )
-            if closed.currency.upper() == self._currency.upper():
+        books, found = self._books, list[StatementLine]()
+        earlier = closed_before(books, self._month, self._settings.correction_months)
+        # The last statement that looked at a month has billed all that had changed by then.
+        settled = {m: own for each in reversed(earlier.values()) for m, own in each.items()}
+        closed_in = cache(books.closed)
+        for month in earlier:
+            statement.windows[month] = month_window(self._data.calendar, month)
+            checksum = self._checksum(statement.windows[month])
+            if checksum is None or checksum != settled.get(month):
+                since = [each for name in earlier if name >= month and (each := closed_in(name))]
+                billed = (line for each in since for line in each.lines if line.item.month == month)
+                own = corrections(self._as_it_is_now(since[-1]), billed, books, self._unit)
+                if (currency := since[-1].currency).upper() != self._currency.upper():
+                    _say_uncorrected(statement, month, currency, own)
+                    continue
                 found += own
-                statement.windows[closed.month] = closed.window
-                continue
-            said = f"{closed.month} was closed in {closed.currency}, so it is not corrected here"
-            if _changes_hours(own):
-                statement.doubts.append(f"{said}, though its hours have changed since.")
-            else:
-                statement.notes.append(f"{said}.")
+            statement.checksums[month] = checksum
         round_costs(found, self._unit)
         statement.lines += found
+
+    def _checksum(self, window: Window) -> str | None:
+        """A credit depends on how runs ended, which the hours do not show."""
+        return None if self._settings.credit else self._books.checksum(window)
 
     def _as_it_is_now(self, closed: Statement) -> list[StatementLine]:
         data, credit = self._data, self._settings.credit
@@ -135,8 +141,14 @@ class _Draft:
         return [*lines, *credits_for(lines, credit)]
 
 
-def _changes_hours(lines: list[StatementLine]) -> bool:
-    seconds: dict[str | None, float] = {}
-    for line in lines:
-        seconds[line.item.group] = seconds.get(line.item.group, 0) + line.held_seconds
-    return any(abs(each) >= 1 for each in seconds.values())
+def _say_uncorrected(
+    statement: Statement, month: str, currency: str, differences: list[StatementLine]
+) -> None:
+    seconds: defaultdict[str | None, float] = defaultdict(float)
+    for line in differences:
+        seconds[line.item.group] += line.held_seconds
+    said = f"{month} was closed in {currency}, so it is not corrected here"
+    if any(abs(each) >= 1 for each in seconds.values()):
+        statement.doubts.append(f"{said}, though its hours have changed since.")
+    else:
+        statement.notes.append(f"{said}.")
