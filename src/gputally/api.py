@@ -121,6 +121,13 @@ def workloads(
     return _ask("workloads", sources, sharing=sharing, **filters)
 
 
+def inference(
+    *, group: Names = (), owner: Names = (), timeline: bool = False, **sources: Unpack[Sources]
+) -> Result:
+    """Model servers: cost per million tokens, and the replicas that they need."""
+    return _ask("inference", sources, group=group, owner=owner, timeline=timeline)
+
+
 def nodes(
     *, group: str | None = None, node: str | None = None, **sources: Unpack[Sources]
 ) -> Result:

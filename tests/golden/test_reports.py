@@ -71,6 +71,7 @@ COMMANDS = {
     "backtest-stopping": f"backtest cancel-zero-gpu-jobs --set cancel_minutes=45,90 {WHOLE}",
     "backtest-mail": f"backtest gpu-model-too-powerful --set gpu_util_threshold=13,20 {WHOLE}",
     "impact": "impact",
+    "inference": f"inference {WHOLE}",
     "overview": f"overview {WHOLE}",
 }
 SITES = {"mig-plan": fleet.crowded, "impact": fleet.notified}

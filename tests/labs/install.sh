@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Installs the servers that the tests start: Debian's packages, and into .labs/ Kubernetes from
-# conda-forge and a newer Slurm from Debian 13. It starts no service, and repeats no step.
+# Installs the servers that the tests start: Debian's packages, and into .labs/ Kubernetes and
+# llama.cpp from conda-forge, and a newer Slurm from Debian 13. It starts no service, and repeats no
+# step.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
@@ -16,15 +17,23 @@ lacking() {
   [[ -z ${CI:-} ]] || exit 1
 }
 
-if [[ ! -x ${KUBE_LAB_BIN:-.labs/kube/bin}/helm ]]; then
-  if command -v micromamba >/dev/null; then
-    micromamba create --yes --quiet --prefix "$PWD/.labs/kube" --channel conda-forge \
-      kubernetes-server kubernetes-client kubernetes-helm etcd &
-    kubernetes=$!
+# from_conda_forge PROGRAM FOLDER PACKAGE...
+from_conda_forge() {
+  if [[ -x $1 ]]; then
+    return
+  elif command -v micromamba >/dev/null; then
+    micromamba create --yes --quiet --prefix "$PWD/.labs/$2" --channel conda-forge "${@:3}"
   else
-    lacking "Kubernetes is installed with micromamba, which is not on PATH; its tests will be skipped"
+    lacking "$3 is installed with micromamba, which is not on PATH; its tests will be skipped"
   fi
-fi
+}
+
+{ # One after the other, since they share micromamba's cache.
+  from_conda_forge "${KUBE_LAB_BIN:-.labs/kube/bin}/helm" kube \
+    kubernetes-server kubernetes-client kubernetes-helm etcd
+  from_conda_forge .labs/llama/bin/llama-server llama 'llama.cpp=*=cpu*'
+} &
+conda=$!
 
 can_install() { ((EUID == 0)) && command -v apt-get >/dev/null; }
 
@@ -58,5 +67,5 @@ if ((${#missing[@]})); then
   fi
 fi
 
-[[ -z ${kubernetes:-} ]] || wait "$kubernetes"
+wait "$conda"
 [[ -z ${slurm:-} ]] || wait "$slurm" || lacking "Slurm 24.11 could not be unpacked"

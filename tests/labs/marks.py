@@ -7,7 +7,7 @@ import pytest
 # What starts a server that has to be installed. Those that run in the test's process are not here.
 LAUNCHERS = {
     *("Prometheus", "VictoriaMetrics", "Alertmanager", "Postgres", "DirectoryLab"),
-    *("running_slurm", "running_lab", "sync_playwright"),
+    *("running_slurm", "running_lab", "sync_playwright", "LlamaServer"),
 }
 BUILDS = {"installed", "demo"}  # Fixtures that install the package, or fill the demo's store.
 

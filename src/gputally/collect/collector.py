@@ -7,7 +7,7 @@ from functools import partial
 
 from msgspec import Struct
 
-from gputally.collect import digesting, episodes, hangs, interrupted, retention, usage
+from gputally.collect import digesting, episodes, hangs, interrupted, retention, servers, usage
 from gputally.collect.admission import stored_as
 from gputally.collect.readings import Readings
 from gputally.collect.scrapes import Scrapes
@@ -19,6 +19,7 @@ from gputally.model.progress import Progress, silent
 from gputally.model.remarks import Remarks
 from gputally.model.runs import Run
 from gputally.model.scheduler import Scheduler
+from gputally.model.serving import ServerFeed
 from gputally.model.shifts import REACH_SECONDS, SAVED_REACH_SECONDS
 from gputally.model.telemetry import Telemetry
 from gputally.model.units import SECONDS_PER_DAY, SECONDS_PER_HOUR, duration_text
@@ -48,6 +49,7 @@ class Sources(Struct):
     name: str | None = None  # For the cluster, where there is no scheduler to name it.
     saved: bool = False  # The schedulers read files.
     add_summaries: Callable[[Sequence[Run]], None] | None = None  # From outside the scheduler.
+    servers: ServerFeed | None = None
 
 
 class PassOutcome(Struct, kw_only=True):
@@ -168,6 +170,7 @@ class _Pass:
             writer.recompute()
             regular = self._before[writer] and not self._insists and self._wanted.end == self._now
             self._collector.derive(writer, self._remarks, deadline, to_the_end=not regular)
+            self._read_servers(writer, deadline)
             self._finish(writer)
         ours = [writer.cluster.id for writer in self._writers]
         for double in doubles(self._collector.store, ours) if ours else ():
@@ -426,6 +429,17 @@ class _Pass:
                     readings.read(self._writers, [step], self._now + 1)
                 for writer in self._writers if readings and not readings.failed else ():
                     writer.state.unread = without(writer.state.unread, step)
+
+    def _read_servers(self, writer: ClusterWriter, deadline: float | None) -> None:
+        if (feed := self._sources.servers) is None:
+            return
+        names = [each.cluster.name for each in self._writers] + [e.name for e in self._others]
+        others = [name for name in names if name and name != writer.cluster.name]
+        again = self._insists and self._collector.fill_seconds is None
+        reached = writer.state.servers_span.end if writer.state.servers_span else 0
+        since = self._wanted.start if again else reached - self._settings.late_samples
+        with self._remarks.tolerating("prometheus"):
+            servers.refresh(writer, feed, others, since, deadline)
 
     def _finish(self, writer: ClusterWriter) -> None:
         cluster, state, before = writer.cluster, writer.state, self._before[writer]

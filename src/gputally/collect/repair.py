@@ -6,6 +6,7 @@ so a repair that is cut off is simply made again.
 
 from msgspec.structs import replace
 
+from gputally.collect import servers
 from gputally.collect.collector import Collector
 from gputally.collect.writer import ClusterWriter
 from gputally.model.errors import UsageError
@@ -40,6 +41,7 @@ def merge(collector: Collector, source: Cluster, target: Cluster, remarks: Remar
     _take_runs(writer, source)
     _take_buckets(writer, source)
     _take_the_rest(writer, source, whole)
+    servers.take_over(writer, source)
     writer.recompute()
     collector.derive(writer, remarks, None, to_the_end=True)
     with writer.writing():

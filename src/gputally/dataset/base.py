@@ -57,6 +57,7 @@ class FactQuery(Struct, frozen=True):
     columns: tuple[str, ...] = ()  # Of the table of runs: a store may leave out all others.
     owners: tuple[str, ...] = ()  # Others' runs may be left out. Only for use with `where`.
     hours: bool = True  # False spares their work where they will not be asked for.
+    sampled: bool = True  # False where only held hours and costs matter: no sample need be read.
 
 
 class PrometheusSearch(Struct, frozen=True):
@@ -342,6 +343,10 @@ class Dataset(ABC):
     def facts(self, window: Window | None, runs: Sequence[Run] | None = None, **more: Any) -> Facts:
         """`more` takes FactQuery's other fields."""
         return self._facts(FactQuery(window, runs, **more))
+
+    @abstractmethod
+    def server_hours(self, window: Window) -> pl.DataFrame | None:
+        """model.serving's facts by the hour. None where there are none."""
 
     def holdings(self, window: Window, nodes: Sequence[str] = ()) -> list[Holding]:
         return self.facts(window, nodes=tuple(nodes), hours=False).holdings()

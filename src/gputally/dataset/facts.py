@@ -150,7 +150,7 @@ class Facts(ABC):
     def hangs(self) -> list[Hang]:
         """Those that overlap the window, oldest first. There may be some of other runs too."""
         window = self.window or ALL_TIME
-        found = self._hangs() if self._data.telemetry else []
+        found = self._hangs() if self._query.sampled and self._data.telemetry else []
         found = [each for each in found if each.start < window.end and each.end > window.start]
         return sorted(found, key=lambda each: (each.start, each.identity))
 

@@ -19,6 +19,8 @@ from gputally.sources.schedulers import SYSTEMS
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
+    import polars as pl
+
     from gputally.dataset.episodes import Episodes
     from gputally.dataset.facts import Facts
     from gputally.model.calendar import Calendar
@@ -122,6 +124,11 @@ class LiveDataset(Dataset):
         from gputally.dataset.episodes import Detected, Episodes
 
         return Episodes(self, window, nodes, Detected, critical_only)
+
+    def server_hours(self, window: Window) -> pl.DataFrame | None:
+        from gputally.dataset.servers import live_server_hours
+
+        return live_server_hours(self.feed, window, self.remarks) if self.feed else None
 
     def _facts(self, query: FactQuery) -> Facts:
         from gputally.dataset.live_facts import LiveFacts

@@ -124,6 +124,7 @@ class LiveFacts(Facts):
             windows = covering(
                 Window(w.start, min(w.end, data.now + 1)) for w in map(widened, windows)
             )
+        windows = windows if self._query.sampled else []
         whole = window or ALL_TIME
         edges = self._price_edges if wanted.hours else [whole.start, whole.end]
         return compute_live(data, clusters, edges, wanted, query, windows)

@@ -196,6 +196,13 @@ class StoredDataset(Dataset):
             self, window, nodes, lambda _, limits: StoredEpisodes(self, limits), critical_only
         )
 
+    def server_hours(self, window: Window) -> "pl.DataFrame | None":
+        if not (clusters := [each for each in self.clusters if each.state.has_servers]):
+            return None
+        from gputally.dataset.servers import stored_server_hours
+
+        return stored_server_hours(self.store, clusters, self.rounded_window(window), self.remarks)
+
     def _facts(self, query: FactQuery) -> "Facts":
         from gputally.dataset.stored_facts import StoredFacts
 

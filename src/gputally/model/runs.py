@@ -130,6 +130,7 @@ class Run(Struct, kw_only=True, gc=False):
     any_model: bool = False  # It is on record that it asked for GPUs of no particular model.
     summary: str | None = None  # Usage stored with the run, still encoded: see Scheduler.
     quiet: Quiet | None = None  # As its owner declared it.
+    address: str | None = None  # A pod's IP, by which a direct scrape of it is known.
     sluid: str | None = None  # Slurm's id for one attempt. From 26.05 its cgroup goes by that.
 
     @property

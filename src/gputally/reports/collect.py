@@ -73,7 +73,7 @@ class Collecting:
             telemetry = cleaned(self._scrapes or feed, data)
         name = settings.cluster[0] if settings.cluster else None
         sources = Sources(data.schedulers, telemetry, data.remarks, self._scrapes, name)
-        sources.saved = data.offline
+        sources.saved, sources.servers = data.offline, feed
         if settings.use_external_db:
             from gputally.dataset.connect.jobstats import add_external_summaries
 

@@ -16,6 +16,7 @@ REQUESTS = {
     "free": "free.request:FreeRequest",
     "waits": "waits.request:WaitsRequest",
     "workloads": "workloads.request:WorkloadsRequest",
+    "inference": "inference.request:InferenceRequest",
     "job": "job.request:JobRequest",
     "why": "alerts.request:WhyRequest",
     "nodes": "nodes.request:NodesRequest",

@@ -13,7 +13,7 @@ TABLES = (
     "facts clusters snapshots runs usages digests spells devices blocks line_keys lines "
     "hour_totals day_totals demand losses episode_blocks "
     "holdings usage_periods usage_blocks scrapes shifts hangs "
-    "interrupted statements statement_mails"
+    "interrupted statements statement_mails server_blocks"
 ).split()
 
 

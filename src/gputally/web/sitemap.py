@@ -45,6 +45,11 @@ MENU = {
     ],
     "Cut waste": [
         Page("workloads", "Workloads", "workloads", "workloads", present=True, ahead="quick"),
+        Page(
+            *("inference", "Model servers", "inference", "inference"),
+            fields=("group", "owner"),
+            flags=("timeline",),
+        ),
         Page("rightsize", "Right-sizing", "rightsize"),
         Page("alerts", "Alerts", "alerts", "alerts", more=("audit",), ahead="slow"),
     ],

@@ -43,6 +43,7 @@ _BY_COMMAND = {
     "job": View(of_others=("ahead", "quotas")),
     "waits": View(shared=("causes", "trend", "by_hour", "accuracy"), regrouped=("waits",)),
     "workloads": View(shared=("activities",), picking=("group", "owner")),
+    "inference": View(picking=("group", "owner")),
     "nodes": View(shared=("groups", "nodes", "memory", "slices")),
     "gpus": View(shared=("cards", "instances", "unseen")),
     "card": View(shared=("card", "panels", "slices", "faults", "marks", "slowdowns", "neighbours")),

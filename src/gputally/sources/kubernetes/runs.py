@@ -121,6 +121,7 @@ def runs_of(
                 expires_at=started_at + limit if started_at and limit else None,
                 known_until=None if pod.finished else known_until,
                 nodes=(spec.node_name,) if spec.node_name else (),
+                address=status.pod_ip or None,
                 cpus=quantity_or_none(_asked(container.resources, "cpu")),
                 host_mem_gib=memory and memory / BYTES_PER_GIB,
                 gpus=total(grant.gpus for grant in own),

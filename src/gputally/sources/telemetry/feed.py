@@ -13,9 +13,11 @@ from gputally.model.pseudonyms import Pseudonyms
 from gputally.model.readings import HOST, Holder, Reading
 from gputally.model.remarks import Remarks
 from gputally.model.scheduler import Reply
+from gputally.model.serving import ServerSamples
 from gputally.model.telemetry import FeedEndpoint, Query, RawSeries, Samples
 from gputally.model.units import SECONDS_PER_DAY
 from gputally.model.window import Window, iso_utc, joined
+from gputally.sources.telemetry import engines
 from gputally.sources.telemetry.client import Client, parse_url
 from gputally.sources.telemetry.exporters import Tables, readings_of
 from gputally.sources.telemetry.history import HistoryReader, make_plan
@@ -93,6 +95,33 @@ class ExporterFeed:
             if window.end > reached:
                 rest = Window(max(window.start, reached), window.end)
                 yield self._translate(side_by_side([]), whole, rest, query)
+
+    def server_samples(self, window: Window, *, whole: bool = False) -> Iterator[ServerSamples]:
+        batches = self._server_batches(window)
+        for batch in [end_to_end(list(batches))] if whole else batches:
+            if (samples := engines.translate(batch, self._settings.labels)).frame.height:
+                yield samples
+
+    def _server_batches(self, window: Window) -> Iterator[Batch]:
+        margin = self._settings.stale_after
+        yield self._of_servers.within(Window(window.start - margin, window.end))
+        if not (self._server and (names := self._server.present(list(engines.BY_NAME), window))):
+            return
+        if window.seconds > _LONG_READ_SECONDS:
+            first = self._server.first_day(names, window)
+            earliest = window.end - MAX_UNLISTED_DAYS * SECONDS_PER_DAY
+            window = Window(first or max(window.start, earliest), window.end)
+        failures = Remarks()
+        reader = HistoryReader(self._server, {name: {} for name in names}, failures, margin)
+        for _, batch in reader.chunks([window], self._progress):
+            if failures.problems:
+                raise SourceError(failures.problems[0].message)
+            yield batch
+
+    @cached_property
+    def _of_servers(self) -> Batch:
+        texts = [text for text in self._texts if text.error or text.may_be_of_server]
+        return self._parse_texts(engines.BY_NAME.__contains__, texts=texts)
 
     def first_sample_at(self, window: Window) -> float | None:
         """Up to a day early. None if there is none."""
@@ -186,6 +215,7 @@ class ExporterFeed:
     def record(self, window: Window, pseudonyms: Pseudonyms | None) -> list[Reply]:
         """Newest first, up to a size that can still be sent to somebody."""
         batches, count, end = [self._whole], 0, window.end
+        of_servers = [self._of_servers]
         while self._server and end > window.start and count < MOST_RECORDED_SAMPLES:
             # Growing steps get through a quiet month quickly.
             seconds = max(_RECORDED_SECONDS_AT_A_GO, (window.end - end) / 2)
@@ -193,6 +223,9 @@ class ExporterFeed:
             failures = len(self._remarks.problems)
             read = self._read_for_recording(part)
             batches += read
+            with self._remarks.tolerating("prometheus"):
+                of_servers.append(end_to_end(list(self._server_batches(part))))
+                read = [*read, of_servers[-1]]
             count, end = count + sum(batch.frame.height for batch in read), part.start
             if len(self._remarks.problems) > failures and not any(each.labels for each in read):
                 break
@@ -201,9 +234,11 @@ class ExporterFeed:
                 f"Telemetry is recorded from {iso_utc(end)} on: more would be too large. Use "
                 "--until or telemetry.selector to choose another part."
             )
-        batch = end_to_end(batches)
+        batch, served = end_to_end(batches), end_to_end(of_servers)
         if pseudonyms:
             batch = anonymize(batch, self._tables, self._settings, pseudonyms)
+            served = engines.anonymized(served, self._settings.labels, pseudonyms)
+        batch = side_by_side([batch, served])
         text = encode_reply(batch)
         reply = Reply(source="telemetry", kind=QUERY, text=text, origin=RECORDED)
         return [reply] if batch.labels else []
@@ -296,16 +331,22 @@ class ExporterFeed:
             return self._whole.named(lambda labels: not tables[labels["__name__"]][0].about_hosts)
         return self._whole
 
-    def _parse_texts(self, wanted: Callable[[str], bool], *, expected: bool = False) -> Batch:
+    def _parse_texts(
+        self,
+        wanted: Callable[[str], bool],
+        *,
+        expected: bool = False,
+        texts: Sequence[Text] | None = None,
+    ) -> Batch:
         batches = []
-        for text in self._texts:
+        for text in self._texts if texts is None else texts:
             source = "exporter" if text.kind == "scrape" else "file"
             with self._remarks.tolerating(source):
                 batch = text.parse(wanted)
                 batches.append(batch)
                 for doubt in batch.doubts:
                     self._remarks.problem(source, f"{text.origin} is incomplete: {doubt}.")
-                if expected and not batch.labels and not text.is_about_kubernetes:
+                if expected and not (batch.labels or text.is_about_kubernetes or text.is_of_server):
                     raise SourceError(f"{text.origin} holds no GPU metrics. {_NO_GPU_METRICS}")
         return end_to_end(batches)
 

@@ -9,6 +9,7 @@ from msgspec import Struct
 from gputally.model.errors import SourceError
 from gputally.model.scheduler import Reply
 from gputally.sources.http import shown_url
+from gputally.sources.telemetry import engines
 from gputally.sources.telemetry.client import Client
 from gputally.sources.telemetry.exporters import known_exporters
 from gputally.sources.telemetry.saved import QUERY, TEXT
@@ -29,6 +30,14 @@ class Text(Struct):
     def is_about_kubernetes(self) -> bool:
         """kube-state-metrics has no GPU metrics, and is still worth reading."""
         return self.reply is not None and "kube_" in self.reply.text
+
+    @property
+    def may_be_of_server(self) -> bool:
+        return self.reply is not None and any(stem in self.reply.text for stem in engines.STEMS)
+
+    @property
+    def is_of_server(self) -> bool:
+        return self.may_be_of_server and bool(self.parse(engines.BY_NAME.__contains__).labels)
 
     def parse(self, wanted: Callable[[str], bool]) -> Batch:
         """The series of the wanted metrics."""

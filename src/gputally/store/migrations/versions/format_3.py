@@ -10,6 +10,15 @@ down_revision = "2"
 
 
 def upgrade() -> None:
+    # Rows of model.serving over a day or an hour, or the samples that are counted: see servers.py.
+    op.create_table(
+        "server_blocks",
+        *key(ID, "cluster_id"),
+        *key(sql.Text, "kind"),
+        *key(sql.Double, "since"),
+        *columns(sql.Double, "until"),
+        *columns(sql.LargeBinary, "content"),
+    )
     _statements()
 
 
