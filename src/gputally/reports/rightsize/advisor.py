@@ -82,7 +82,7 @@ class Advisor:
         self.used_list_prices = False
         self.markets: dict[tuple[str, str | None], Market] = {}
         self._query, self._required, self._with_waits = query, required, with_waits
-        self._chooser, self._price = cache(self._new_chooser), cache(self._price_per_hour)
+        self._chooser, self._price = cache(self._new_chooser), cache(data.prices.of)
 
     @cached_property
     def everybodys(self) -> GpuRuns:
@@ -228,12 +228,13 @@ class Advisor:
         return usual_waits(self.everybodys.table) if self._with_waits else {}
 
     def _new_chooser(self, system: str, cluster: str | None) -> Chooser:
-        return Chooser(self.market(system, cluster), self.settings, partial(self._price, cluster))
+        return Chooser(self.market(system, cluster), self.settings, self._price_per_hour)
 
     def _price_per_hour(
-        self, cluster: str | None, model: str | None, pool: str | None, hardware: Hardware | None
+        self, need: Need, model: str | None, pool: str | None, hardware: Hardware | None
     ) -> float | None:
-        priced = partial(self.data.prices.of, at=self.data.now, cluster=cluster, pool=pool)
+        holder = {name: getattr(need, name) for name in self.data.prices.holder_terms}
+        priced = partial(self._price, at=self.data.now, cluster=need.cluster, pool=pool, **holder)
         price = priced(model) or (priced(hardware.name) if hardware else None)
         self.used_list_prices |= bool(price and price.indicative)
         return price.per_hour if price else None

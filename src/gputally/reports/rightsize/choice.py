@@ -25,8 +25,8 @@ from gputally.reports.rightsize.predictor import (
     with_neighbours,
 )
 
-# The price of an hour of a whole card, from its model, its pool and its catalogue entry.
-Pricing = Callable[[str | None, str | None, Hardware | None], float | None]
+# What a workload pays for an hour of a whole card: its model, its pool and its catalogue entry.
+Pricing = Callable[[Need, str | None, str | None, Hardware | None], float | None]
 
 FULL_CARD = (
     "its GPU memory is nearly full, as it is when a framework reserves it, which proves no need "
@@ -107,7 +107,7 @@ class Chooser:
         """`need` has no doubt. `siblings` are the workload's shapes, this one among them."""
         cards, gpus = need.cards or 0, need.gpus or 0
         choice = Recommendation(cards=cards)
-        price = self._pricing(need.model, need.pool, now)
+        price = self._pricing(need, need.model, need.pool, now)
         per_node = math.ceil(gpus / need.nodes)
         if need.working == 0:
             choice.gpus = choice.cards = per_node = 0
@@ -138,7 +138,7 @@ class Chooser:
         count = per_node * need.nodes
         options: list[tuple[float, float, int, Offer, Slowdown, float | None]] = []
         for offer, slowdown in self._that_would_do(need, siblings, choice, now, per_node):
-            theirs = self._pricing(offer.model, offer.pool_name, offer.hardware)
+            theirs = self._pricing(need, offer.model, offer.pool_name, offer.hardware)
             # Without prices, a card counts as dearer by as much as it is faster.
             dearness = (
                 theirs / price

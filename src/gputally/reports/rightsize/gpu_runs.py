@@ -15,7 +15,7 @@ from gputally.pipeline.advice_table import FAMILY_OF_NAME, STORED_COLUMNS, store
 _FINISHED = ("COMPLETED", "Succeeded")
 _AS_THEY_ARE = (
     "cluster owner group id purpose name container cpus started_at limit_seconds out_of_memory "
-    "coverage mem_total_gib"
+    "qos coverage mem_total_gib"
 ).split()
 _OWN_MARKS = cs.by_name("row", "unmeasured", "on_summary", require_all=False)
 _SAMPLED_NODES = 16  # For each kind of GPU, where reading a run takes queries.

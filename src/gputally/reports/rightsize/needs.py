@@ -30,6 +30,7 @@ class Need(Struct, gc=False):
     system: str
     owner: str | None
     group: str | None
+    qos: str | None
     id: str
     purpose: str | None
     name: str | None
@@ -97,9 +98,9 @@ def needs_in_batches(
             log_seconds=log_seconds,
         )
     )
-    latest = "row system owner group workload purpose name container pool cards cpus host_mem_gib"
+    latest = "row system owner group qos workload purpose name container pool cards cpus"
     shapes = runs.group_by(SHAPE).agg(
-        pl.col(*latest.split(), "limit_seconds").last(),
+        pl.col(*latest.split(), "host_mem_gib", "limit_seconds").last(),
         pl.col("^.*_(sum|weight)$", "weight", "inside").sum(),
         pl.col("cpus_used_seconds", "host_mem_seconds").sum(),
         pl.col("util_peak_pct", "fullness", "mem_total_gib", "mem_peak_gib", "working").max(),
