@@ -17,7 +17,7 @@ from gputally.model.window import Window
 SLOT_SECONDS = 300
 # For each series, the first and the last sample that are counted already. All between them are too.
 COUNTED_SCHEMA: dict[str, pl.DataType] = {
-    **dict.fromkeys(("key", "endpoint"), pl.Int64()),
+    **dict.fromkeys(("key", "endpoint", "last_copy"), pl.Int64()),
     **dict.fromkeys(("first_at", "first", "last_at", "last"), pl.Float64()),
 }
 NOTHING_COUNTED = pl.DataFrame(schema=COUNTED_SCHEMA)
@@ -43,18 +43,21 @@ def count(
         return pl.DataFrame(schema=FACT_SCHEMA), counted
     touched = pl.col("key").is_in(new["key"].unique().implode())
     ends = (
-        counted.filter(touched).select("key", time=f"{end}_at", value=end, end=pl.lit(end))
+        counted.filter(touched).select(
+            "key", time=f"{end}_at", value=end, copy="last_copy", end=pl.lit(end)
+        )
         for end in ("first", "last")
     )
     rows = pl.concat([*ends, new], how="diagonal").sort("key", "time", maintain_order=True)
     copy = pl.col("copy")
-    swapped = (_time.diff() < _OUT_OF_ORDER_SECONDS) & (copy.ne_missing(copy.shift()))
+    swapped = (_time.diff() < _OUT_OF_ORDER_SECONDS) & (copy != copy.shift())
     rows = rows.filter(~(_continues & (_value.diff() < 0) & swapped).fill_null(False))
     spans = rows.group_by("key").agg(
         first_at=_time.first(),
         first=_value.first(),
         last_at=_time.last(),
         last=_value.last(),
+        last_copy=copy.last(),
         usual_gap=pl.when(pl.len() > 4).then(_time.diff().median()),
     )
     spans = spans.join(series, on="key")
