@@ -124,8 +124,9 @@ def test_the_rule_goes_by_the_windows_end_and_explains_itself(at_now):
     ]
     assert [each["because"] for each in verdicts] == [
         "it meets every condition",
-        "it does not meet hung_minutes",
-        "it does not meet not_a_server, hung_minutes",
+        "its time in a hang, 0 minutes, is below the rule's 30 minutes",
+        "its name is web, and the rule leaves out what is a server; its time in a hang, 0 "
+        "minutes, is below the rule's 30 minutes",
     ]
     assert "only report" in at_now("alerts", "hung-job", "--send").stderr
     entry = CONFIG + "sender: ops@example.org\nemail-domain-name: example.org\nhung-job: {}\n"

@@ -147,7 +147,7 @@ def test_on_a_server_me_is_the_viewer(serve, monkeypatch):
     assert seen("me", "root") == seen("me", "lee") == []
     assert client.get("/api/v1/job?owner=boris", headers=as_user("annika")).status_code == 400
     assert client.get("/job?me=true", headers=as_user("annika")).status_code == 400
-    page = client.get("/recent", headers=as_user("annika")).text
+    page = client.get("/mine", headers=as_user("annika")).text
     assert ("7102" in page, "7202" in page) == (True, False)
 
 

@@ -116,3 +116,61 @@ def test_the_free_page_by_keyboard_and_its_refresh(sign_in):
     with tab.expect_navigation():
         tab.keyboard.type("gpus=3\n")
     assert "--gres=gpu" in tab.inner_text("#fits")
+
+
+def test_a_selected_request_outlasts_the_refresh_and_is_copied(sign_in):
+    tab = sign_in(permissions=["clipboard-read", "clipboard-write"])
+    tab.clock.install()
+    tab.goto("/free?fit=gpus=1")
+    request = tab.locator("#fits pre").first
+    request.click()
+    asked = []
+    tab.on("request", asked.append)
+    tab.clock.fast_forward(16_000)
+    assert (tab.evaluate("getSelection().toString()").strip(), asked) == (request.inner_text(), [])
+    tab.locator("#fits").get_by_role("button", name="Copy").first.click()
+    tab.get_by_role("button", name="Copied").wait_for()
+    assert tab.evaluate("navigator.clipboard.readText()") == request.inner_text()
+
+
+# What is wider than its box, or reaches past the screen's edge.
+CUT_OFF = """() => [...document.querySelectorAll("main *:not(.chart *, svg *, input, select)")]
+  .filter((each) => each.checkVisibility())
+  .filter((each) => {
+    const box = each.getBoundingClientRect();
+    const overflows = each.clientWidth && each.scrollWidth > each.clientWidth + 1;
+    return (overflows && !each.matches(".stack, .chart")) || box.left < 0 || box.right > innerWidth;
+  })
+  .map((each) => `${each.closest("[id]").id} ${each.tagName}.${each.className}`)"""
+
+
+@pytest.mark.parametrize("width", [1280, 390])
+def test_nothing_is_cut_off(chromium, fleet, open_tab, width):
+    tab = open_tab(fleet.url, viewport={"width": width, "height": 800})
+    tab.goto(f"/?token={fleet.server.authenticator.one_off}")
+    for path in ("workloads?since=7d", "nodes", "job?id=101", "free?fit=gpus=9", "rightsize"):
+        fleet.get(f"/{path}")  # Or a slow machine would show "working".
+        tab.goto(f"/{path}")
+        assert settled(tab).evaluate(CUT_OFF) == [], path
+    tab.get_by_text("Range").click()
+    assert tab.get_by_label("From").evaluate("(e) => e.getBoundingClientRect().left") > 0
+    assert tab.get_by_label("From").evaluate("(e) => e.getBoundingClientRect().right") < width
+
+
+def test_a_tap_on_each_kind_of_chart_gives_its_value(chromium, fleet, open_tab):
+    tab = open_tab(
+        fleet.url, viewport={"width": 390, "height": 800}, has_touch=True, is_mobile=True
+    )
+    tab.goto(f"/?token={fleet.server.authenticator.one_off}")
+    for path, chart, shown, value in [
+        ("", ".chart", ".hoverlayer", "Unused"),
+        ("", ".widget .gauge", ".tip", "6 requested, of 9"),
+        ("job?id=102", ".chart", ".hoverlayer", "0.1 cards"),
+        ("job?id=102", ".account-bar .unused", ".tip", " unused"),
+        ("job?id=101", "[data-steps]", ".tip", ": 0"),
+        ("waits", ".week .used", ".tip", ":00: 0s"),
+    ]:
+        fleet.get(f"/{path}")
+        tab.goto(f"/{path}")
+        settled(tab).locator(chart).first.tap()
+        tab.locator(shown).filter(has_text=value).first.wait_for(state="attached", timeout=10_000)

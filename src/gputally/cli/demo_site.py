@@ -5,17 +5,22 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+from gputally.actions.violation_log import ViolationLog
 from gputally.cli.demo_sources import simulated_sources
 from gputally.collect import episodes
 from gputally.collect.collector import Collector
 from gputally.collect.settings import CollectSettings
 from gputally.collect.writer import ClusterWriter
-from gputally.config.load import ENV_PREFIX
+from gputally.config.load import ENV_PREFIX, Config
 from gputally.demo.fleet import DAYS, Fleet
-from gputally.demo.site_files import HEADING, audit_files, config_text
+from gputally.demo.hardware import SLURM
+from gputally.demo.site_files import HEADING, audit_files, config_text, past_mails
+from gputally.dispatch.config import read_config
 from gputally.model.errors import SourceError, UsageError
 from gputally.model.progress import Progress, silent
 from gputally.model.remarks import Remarks
+from gputally.reports.alerts.entries import policy_of
+from gputally.reports.alerts.violations import partitions_key
 from gputally.store.database import Database
 from gputally.store.store import Store
 
@@ -105,7 +110,18 @@ def _write_files(fleet: Fleet, store: Path, config: Path) -> None:
     config.write_text(config_text(str(store), str(logs)), encoding="utf-8")
     audit = logs / "audit"
     audit.mkdir(parents=True, exist_ok=True)
-    for old in (*audit.glob("*.jsonl"), *logs.glob("marks.json")):
+    for old in (*audit.glob("*.jsonl"), *logs.glob("*/*.csv"), *logs.glob("marks.json")):
         old.unlink()
     for name, content in audit_files(fleet).items():
         (audit / name).write_bytes(content)
+    _log_violations(fleet, read_config(str(config)))
+
+
+def _log_violations(fleet: Fleet, config: Config) -> None:
+    """`alerts` goes by these logs to tell who has been mailed lately."""
+    rules = {entry.name: policy_of(entry).rule for entry in config.entries}
+    for at, name, jobs in past_mails(fleet):
+        row = {"Cluster": SLURM, "Alert-Partitions": partitions_key(rules[name].partitions)}
+        log = ViolationLog(config.settings, name)
+        log.folder.mkdir(exist_ok=True)
+        log.append(jobs[0].owner, [{"User": jobs[0].owner, **row}], at)

@@ -21,7 +21,7 @@ from gputally.model.errors import SourceError, UnknownWorkload, UsageError
 from gputally.model.fleet import Snapshot
 from gputally.model.prices import PriceList
 from gputally.model.progress import Progress
-from gputally.model.remarks import Remarks
+from gputally.model.remarks import Problem, Remarks
 from gputally.model.report import Report, Table
 from gputally.model.runs import Run
 from gputally.model.scheduler import Reply, RunQuery, Scheduler
@@ -130,6 +130,10 @@ class Dataset(ABC):
         """By cluster: how far a collector has got. Empty where nothing is stored."""
         return {}
 
+    def collector_problems(self) -> dict[str, list[Problem]]:
+        """By cluster: what its collector could not read in its latest pass."""
+        return {}
+
     @property
     def known_until(self) -> float:
         """It knows of nothing later, however long one waits."""
@@ -205,6 +209,11 @@ class Dataset(ABC):
 
     def scheduler(self, system: str) -> Scheduler:
         return next(each for each in self.schedulers if each.system == system)
+
+    def cluster_to_name(self, system: str, cluster: str | None) -> str | None:
+        """For a command that is shown. None where it would reach that cluster anyway."""
+        chosen = self.settings.cluster  # The default cluster may have such a name too.
+        return cluster if chosen or len(self.scheduler(system).clusters) > 1 else None
 
     def ask(self, question: Callable[[Scheduler], list[T]], *, required: bool = True) -> list[T]:
         """Ask every scheduler. One that fails is a problem; if all do and it is required, fail."""

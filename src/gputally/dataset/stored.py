@@ -14,6 +14,7 @@ from gputally.model.capacity import PastNode
 from gputally.model.errors import SourceError, UsageError
 from gputally.model.ledger import Account, Detail
 from gputally.model.progress import Progress, silent
+from gputally.model.remarks import Problem
 from gputally.model.runs import Run
 from gputally.model.scheduler import RunQuery, Scheduler
 from gputally.model.shifts import Shift, note_shifts
@@ -92,6 +93,9 @@ class StoredDataset(Dataset):
 
     def collected_until(self) -> dict[str, float]:
         return {each.name or "": each.state.reached_at or 0 for each in self.clusters}
+
+    def collector_problems(self) -> dict[str, list[Problem]]:
+        return {each.name or "": each.state.problems for each in self.clusters}
 
     def stored_bytes(self) -> int:
         return self.store.database.size_bytes()

@@ -94,7 +94,7 @@ def config_text(store: str, logs_folder: str) -> str:
 def audit_files(fleet: Fleet) -> dict[str, bytes]:
     """By name: one for each month."""
     files: defaultdict[str, bytes] = defaultdict(bytes)
-    for number, (at, rule, jobs) in enumerate(sorted(_mails(fleet), key=lambda mail: mail[0]), 1):
+    for number, (at, rule, jobs) in enumerate(past_mails(fleet), 1):
         action = Action(
             number=f"{number:016x}",
             at=at,
@@ -109,6 +109,11 @@ def audit_files(fleet: Fleet) -> dict[str, bytes]:
         )
         files[f"{iso_utc(at)[:7]}.jsonl"] += msgspec.json.encode(action) + b"\n"
     return files
+
+
+def past_mails(fleet: Fleet) -> list[tuple[float, str, list[Job]]]:
+    """When, by which rule and about which jobs. Oldest first."""
+    return sorted(_mails(fleet), key=lambda mail: mail[0])
 
 
 def _mails(fleet: Fleet) -> Iterator[tuple[float, str, list[Job]]]:

@@ -143,6 +143,9 @@ class System(Protocol):
     def how_to_end(self, cluster: str | None, workload: Mapping[str, str]) -> list[str]:
         """The command that ends a workload, from its `id`, `group`, `kind` and `name`."""
 
+    def how_to_release(self, cluster: str | None, workload: Mapping[str, str]) -> list[str]:
+        """The same, but a workload that can give up its GPUs and stay is not ended."""
+
     def other_nodes_note(self, environment: Mapping[str, str]) -> str | None:
         """For a process with this environment, if its job has other nodes too."""
 

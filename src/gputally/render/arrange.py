@@ -10,6 +10,9 @@ from gputally.model.errors import UsageError
 from gputally.model.hostlist import natural_key
 from gputally.model.report import Kind, Report, Row, Table
 from gputally.model.rows import column_values, picked_rows
+from gputally.render.cells import BAD, DOUBTFUL, GOOD, TONES
+
+_GRAVITY = (BAD, DOUBTFUL, None, GOOD)  # The order of states, by their tone.
 
 
 def chosen_table(report: Report, name: str | None) -> Table:
@@ -33,11 +36,13 @@ def sorted_by(report: Report, order: str) -> Report:
         choices = ", ".join(dict.fromkeys(each for names in sortable.values() for each in names))
         raise UsageError(f"--sort: there is no column {name!r}. Choose from: {choices}.")
 
-    def ordered(rows: Sequence[Row]) -> Sequence[Row]:
+    def ordered(rows: Sequence[Row], kind: Kind) -> Sequence[Row]:
         own, text_key = column_values(rows, name), cache(natural_key)
 
         def key(at: int) -> tuple[int, Any]:
             value = own[at]
+            if kind is Kind.STATUS:
+                return _GRAVITY.index(TONES.get(value)), value
             return (0, value) if isinstance(value, int | float) else (1, text_key(str(value)))
 
         known = [at for at, value in enumerate(own) if value is not None]
@@ -45,9 +50,10 @@ def sorted_by(report: Report, order: str) -> Report:
         return picked_rows(rows, known + [at for at, value in enumerate(own) if value is None])
 
     def sorted_table(table: Table) -> Table:
-        rows, brief = ordered(table.rows), table.brief
+        kind = next(each.kind for each in table.columns if each.name == name)
+        rows, brief = ordered(table.rows, kind), table.brief
         if brief:
-            brief = rows[: len(brief)] if table.brief_is_start else ordered(brief)
+            brief = rows[: len(brief)] if table.brief_is_start else ordered(brief, kind)
         return replace(table, rows=rows, brief=brief)
 
     tables = [sorted_table(t) if name in sortable[t.name] else t for t in report.tables]

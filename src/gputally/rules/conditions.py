@@ -20,6 +20,8 @@ class Condition:
     if_unknown: str  # Why a run is not judged where `holds` is null.
     applies: pl.Expr | None = None  # `why` shows it only for these runs.
     unit: str | None = None
+    noun: str = ""
+    suffix: str = ""
 
     def only_for(self, runs: pl.Expr) -> "Condition":
         return replace(self, holds=~runs | self.holds, applies=runs)
@@ -36,9 +38,15 @@ class Quantity:
     value: pl.Expr
     if_unknown: str
     unit: str | None = None  # Where the names of its conditions do not say.
+    noun: str = ""
+    suffix: str = ""
 
     def made(self, change: Callable[[pl.Expr], pl.Expr]) -> "Quantity":
-        return Quantity(change(self.value), self.if_unknown)
+        return Quantity(change(self.value), self.if_unknown, None, self.noun, self.suffix)
+
+    def called(self, noun: str, unit: str = "") -> "Quantity":
+        """`noun` follows "its" in a sentence, and `unit` a value."""
+        return replace(self, noun=noun, suffix=unit if unit in ("", "%") else f" {unit}")
 
     def at_most(self, name: str, limit: float | None) -> Condition | None:
         return None if limit is None else self._compared(name, "<=", limit)
@@ -66,7 +74,18 @@ class Quantity:
         return self.testing(name, "is", "known", pl.when(self.value.is_not_null()).then(True))
 
     def testing(self, name: str, test: str, threshold: object, holds: pl.Expr) -> Condition:
-        return Condition(name, self.value, test, threshold, holds, self.if_unknown, unit=self.unit)
+        return Condition(
+            name,
+            self.value,
+            test,
+            threshold,
+            holds,
+            self.if_unknown,
+            None,
+            self.unit,
+            self.noun,
+            self.suffix,
+        )
 
     def _compared(self, name: str, test: str, limit: float) -> Condition:
         return self.testing(name, test, limit, _TESTS[test](self.value, limit))

@@ -11,4 +11,4 @@ class Reach(Struct, frozen=True, kw_only=True):
     enabled: bool = True  # False keeps the entry, but does not run it.
     cluster: tuple[str, ...] = ()  # One name or several; also `clusters`. Unset: those found.
     partitions: tuple[str, ...] = ()  # Partitions or node groups. Unset or `*`: all.
-    include_running_jobs: bool | None = None  # Unset: running pods, but only ended Slurm jobs.
+    include_running_jobs: bool | None = None  # Unset: running pods, but only ended jobs.

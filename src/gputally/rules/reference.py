@@ -27,22 +27,22 @@ text such as `90m`, `2h` or `10G`. [Alerts](alerts.md) explains how rules are ru
 `gputally why ID` shows each one's conditions on a job."""
 
 
-class _Setting(NamedTuple):
+class Setting(NamedTuple):
     key: str  # With its default and unit.
     name: str
     meaning: str
+    default: str = ""
+    unit: str = ""
+    is_number_or_flag: bool = False
 
 
 def reference() -> str:
     every = _settings(Rule)
-    own = {
-        name: [each for each in _settings(rule_type(name)) if each not in every]
-        for name in RULE_NAMES
-    }
+    own = {name: own_settings(rule_type(name)) for name in RULE_NAMES}
     uses = Counter((each.name, each.meaning) for listed in own.values() for each in listed)
     explained = {(each.name, each.meaning) for each in every}
     several = [
-        _Setting(f"`{name}`", name, meaning)
+        Setting(f"`{name}`", name, meaning)
         for (name, meaning), count in uses.items()
         if count > 2 and (name, meaning) not in explained and meaning != "Only for the mail."
     ]
@@ -59,8 +59,14 @@ def reference() -> str:
     return "\n\n".join(parts) + "\n"
 
 
+def own_settings(kind: type[Rule]) -> list[Setting]:
+    """Those that it adds to every rule's, or gives another default."""
+    every = _settings(Rule)
+    return [each for each in _settings(kind) if each not in every]
+
+
 def _section(
-    kind: type[Rule], settings: list[_Setting], explained: set[tuple[str, str]]
+    kind: type[Rule], settings: list[Setting], explained: set[tuple[str, str]]
 ) -> Iterator[str]:
     summary, *more = inspect.cleandoc(kind.__doc__ or "").split("\n\n")
     yield summary + (" Slurm only." if kind.JOBS_ONLY else "")
@@ -74,7 +80,7 @@ def _section(
         yield _wrapped(f"Placeholders: {', '.join(f'`<{name}>`' for name in placeholders)}.")
 
 
-def _settings(kind: type[Rule]) -> list[_Setting]:
+def _settings(kind: type[Rule]) -> list[Setting]:
     settings = []
     for field in sorted(msgspec.structs.fields(kind), key=lambda field: not field.required):
         metas = [each for each in _leaves(field.type) if isinstance(each, msgspec.Meta)]
@@ -87,12 +93,17 @@ def _settings(kind: type[Rule]) -> list[_Setting]:
             unit = ""
         between = ", " if field.required else "" if unit == "percent" else " "
         about = between.join(filter(None, (_default(field), _UNITS.get(unit, unit))))
+        is_simple = not {int, float, bool}.isdisjoint(
+            e for e in _leaves(field.type) if isinstance(e, type)
+        )
         key = f"`{field.name}` ({about})" if about else f"`{field.name}`"
-        settings.append(_Setting(key, field.name, meaning))
+        settings.append(
+            Setting(key, field.name, meaning, _default(field), _UNITS.get(unit, unit), is_simple)
+        )
     return settings
 
 
-def _listed(settings: list[_Setting]) -> str:
+def _listed(settings: list[Setting]) -> str:
     """Settings with one meaning, such as "Only for the mail", share a line."""
     keys = defaultdict(list)
     for each in settings:

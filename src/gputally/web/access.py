@@ -23,6 +23,7 @@ from gputally.web.views import View
 OTHERS = "(others)"
 LEFT_OUT = "Other people's workloads are left out or unnamed. Totals include them."
 NO_SUCH_WORKLOAD = "No workload with this id is known, or it is not yours to see."
+SIGN_IN = "Sign in, or send a token as `Authorization: Bearer TOKEN`."
 SOURCE_FAILED = "Not all of it could be read. An administrator can see why."
 _NAMING = ("id", "workload", "name", "owner", "pod", "container", "process", "pid")
 _WHOSE = ("id", "workload", "owner", "group")
@@ -66,7 +67,7 @@ def admit(settings: ServeSettings, viewer: Viewer, view: View | None = None) -> 
     if view and may_ask(settings, viewer, view):
         return
     if not viewer.signed_in:
-        raise Refusal(NOT_SIGNED_IN, "Sign in, or send a token as `Authorization: Bearer TOKEN`.")
+        raise Refusal(NOT_SIGNED_IN, SIGN_IN)
     if view:
         raise Refusal(FORBIDDEN, f"Only administrators may see `{view.command}`.")
 

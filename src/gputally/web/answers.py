@@ -8,6 +8,7 @@ from importlib import import_module
 from gputally.config.load import Config
 from gputally.model.errors import GputallyError
 from gputally.model.fleet import Snapshot
+from gputally.model.remarks import Problem
 from gputally.model.report import Report
 from gputally.model.runs import Run
 from gputally.web import access
@@ -20,8 +21,9 @@ from gputally.web.views import VIEWS
 class Answer:
     report: Report
     directory: access.Directory
-    clusters: set[str]  # Those that it saw.
+    systems: dict[str, str]  # The scheduler of each cluster that it saw. One may have no name.
     collected: dict[str, float]  # With a store: how far each cluster had got.
+    collector_problems: dict[str, list[Problem]]
     seen: dict[tuple[Viewer, bool], Report] = field(default_factory=dict)
 
 
@@ -29,13 +31,13 @@ def answer_to(question: Question, config: Config, only_simulated: bool) -> Answe
     request = question.request
     if only_simulated and question.name == "doctor":
         raise GputallyError("`doctor` tests this machine's real links, so a demo leaves it out.")
-    directory, clusters_seen = access.Directory(), set[str]()
+    directory, systems = access.Directory(), dict[str, str]()
 
     def note(found: Sequence[object], by_id: bool) -> None:
         directory.add((each for each in found if isinstance(each, Run)), looked_up=by_id)
         for snapshot in (each for each in found if isinstance(each, Snapshot)):
             directory.add(snapshot.runs or ())
-            clusters_seen.update(filter(None, [snapshot.cluster]))
+            systems[snapshot.cluster or ""] = snapshot.system
 
     with closing(request.open_dataset(question.applied_to(config))) as data:
         data.on_read, data.served = note, True
@@ -46,7 +48,7 @@ def answer_to(question: Question, config: Config, only_simulated: bool) -> Answe
         directory.subjects.clear()
     if only_simulated and not report.simulated:
         raise GputallyError("The data is no longer simulated. Start `gputally serve` again.")
-    return Answer(report, directory, clusters_seen, data.collected_until())
+    return Answer(report, directory, systems, data.collected_until(), data.collector_problems())
 
 
 def import_reports() -> None:

@@ -43,7 +43,7 @@ class Arrangement(Struct, frozen=True, kw_only=True):
     def applied(self, report: Report) -> Report:
         chosen = self.chosen(report)
         if self.search:
-            tables = [_found(t, self.search) if t is chosen else t for t in report.tables]
+            tables = [found_in(t, self.search) if t is chosen else t for t in report.tables]
             report = replace(report, tables=tables)
         try:
             return sorted_by(report, self.sort) if self.sort else report
@@ -77,7 +77,7 @@ def split(pairs: Pairs, *, paged: bool = False) -> tuple[Arrangement, list[tuple
     return arrangement, [(key, value) for key, value in pairs if key not in names]
 
 
-def _found(table: Table, search: str) -> Table:
+def found_in(table: Table, search: str) -> Table:
     words = search.casefold().split()
     columns = [column for column in table.columns if column.kind in _SEARCHED]
 

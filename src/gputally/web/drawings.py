@@ -139,6 +139,12 @@ def marks(rows: Sequence[Row], start: str, end: str, *words: str) -> Iterator[di
         yield {"from": row[start], "until": row[end], "text": text, "grave": row.get("severity")}
 
 
+def steps(values: Sequence[float | None], *edges: float | None) -> dict[str, Any]:
+    """What the script needs to name the value and the time under the pointer."""
+    start, end = edges if len(edges) == 2 and None not in edges else (None, None)
+    return {"values": values, "from": start, "until": end, "offset": _offset(end) if end else 0}
+
+
 def percent_of(part: float | None, whole: float | None) -> float:
     """A bar's length. Its figure stands beside it."""
     usable = part is not None and whole and math.isfinite(part)

@@ -1,7 +1,8 @@
 """One page of a table, as the templates draw it."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Self
 
 from markupsafe import Markup
 from msgspec import Struct
@@ -11,6 +12,7 @@ from gputally.model.report import Column, Kind, Row, Table
 from gputally.render import cells
 from gputally.render.page import sparkline
 from gputally.render.text import printable, printable_lines
+from gputally.web import drawings
 from gputally.web.links import Links
 
 ROWS = 50
@@ -25,11 +27,16 @@ _OF_WORKLOADS = {
 }
 _BENEATH: dict[str, dict[str, tuple[str, ...]]] = {
     **dict.fromkeys(("workloads", "containers", "waiting"), _OF_WORKLOADS),
+    "conditions": {"rule": ("id",)},
+    "findings": {"id": ("name",)},
     "groups": {"group": ("cluster",), "model": ("instance_type",)},
     "nodes": {"node": ("cluster",), "model": ("instance_type",)},
-    "advice": {"id": ("owner",), "target": ("current",)},
+    "advice": {"id": ("name", "owner"), "target": ("current",)},
 }
 _METERED = ("util_pct", "cpu_util_pct")
+# In pixels: a table's room on a screen of 1280, and what its parts take in a wide font.
+_ROOM, _LETTER, _PADDING, _PROSE, _DRAWING, _GAUGE = 1000, 7.6, 19, 240, 150, 88
+_WRAPPED_LETTERS = 24  # A longer name takes several lines.
 _UNSORTABLE = (Kind.BAR, Kind.SERIES, Kind.HOLDERS)
 
 
@@ -39,6 +46,17 @@ class Cell(Struct):
     href: str | None = None
     detail: Any = None  # A percentage's value, a status' tone, a bar's parts, or the holders.
     beneath: str = ""
+
+    @property
+    def width(self) -> float:
+        letters = max(len(self.text), 0.88 * len(self.beneath))
+        if self.style in ("prose", "code", "holders"):
+            letters = max([letters, *(len(each.text) for each in self.detail or ())])
+            return min(letters * _LETTER, _PROSE)
+        fixed = {"bar": _DRAWING, "drawing": _DRAWING}
+        return fixed.get(self.style) or _LETTER * (
+            min(letters, _WRAPPED_LETTERS) + 2 * (self.style == "status")
+        )
 
 
 class Heading(Struct):
@@ -73,18 +91,39 @@ class Grid:
             for name, lesser in _BENEATH.get(table.name, {}).items()
             if name in shown
         }
-        self.columns = list(shown.values())
+        self.columns = [each for each in shown.values() if each.kind is not Kind.CODE]
+        # Each row has these on lines of their own: what is to be pasted, and what does not fit.
+        self.pasted = [each for each in shown.values() if each.kind is Kind.CODE]
+        self.folded: list[Column] = []
 
-    @property
-    def headings(self) -> list[Heading]:
+    def fold(self, gauged: Sequence[str] = ()) -> Self:
+        """Takes out the columns that a terminal would, until the others fit.
+
+        Each of the `gauged` stays, and has a bar before it.
+        """
+        rows = [self.cells(row) for row in (*self.rows, self.table.total or {})]
+        widths = {
+            heading.name: _PADDING + max(_width_of(heading), *(row[at].width for row in rows))
+            for at, heading in enumerate(self.headings(self.columns))
+        }
+        spare = [each for each in self.columns[1:] if each.name not in gauged]
+        spare.sort(key=lambda each: (each.spare, each.kind is not Kind.PROSE))
+        while spare and sum(widths.values()) + _GAUGE * len(gauged) > _ROOM:
+            del widths[spare.pop().name]
+        out = [each for each in self.columns if each.name not in widths]
+        self.folded = [c for each in out for c in (each, *self._beneath.pop(each.name, ()))]
+        self.columns = [each for each in self.columns if each.name in widths]
+        return self
+
+    def headings(self, columns: Sequence[Column]) -> list[Heading]:
         return [
             replace(
                 self._heading(each), beneath=[*map(self._heading, self._beneath.get(each.name, ()))]
             )
-            for each in self.columns
+            for each in columns
         ]
 
-    def cells(self, row: Row) -> list[Cell]:
+    def cells(self, row: Row, columns: Sequence[Column] | None = None) -> list[Cell]:
         def beneath(column: Column) -> str:
             texts = {c.name: cells.cell_text(c, row) for c in self._beneath.get(column.name, ())}
             if "/" in texts.get("id", ""):  # It only repeats the group, the kind and the name.
@@ -93,7 +132,8 @@ class Grid:
                 del texts["figures_of"]
             return " · ".join(filter(None, texts.values()))
 
-        return [replace(self._cell(each, row), beneath=beneath(each)) for each in self.columns]
+        columns = self.columns if columns is None else columns
+        return [replace(self._cell(each, row), beneath=beneath(each)) for each in columns]
 
     @property
     def total(self) -> list[Cell] | None:
@@ -125,13 +165,17 @@ class Grid:
             parts = [(part, row.get(part)) for part in column.parts]
             return Cell("", "bar", None, [each for each in parts if each[1]])
         if kind is Kind.SERIES:
-            return Cell(Markup(sparkline(column, row)), "drawing")
+            points = [None if each is None else round(each, 1) for each in value or ()]
+            times = [row.get(each) for each in column.parts]
+            return Cell(
+                Markup(sparkline(column, row)), "drawing", None, drawings.steps(points, *times)
+            )
         if kind is Kind.HOLDERS and isinstance(value, list):
             more = len(value) - MOST_HOLDERS
             holders = [self.holder(each, row) for each in value[:MOST_HOLDERS]]
             return Cell(f"and {more:,} more" if more > 0 else "", "holders", None, holders)
         if kind in (Kind.PROSE, Kind.CODE) and isinstance(value, str):
-            return Cell(printable_lines(value), kind.name.lower())
+            return Cell(printable_lines(value), "code" if column.pasted else kind.name.lower())
         text = cells.cell_text(column, row)
         if kind is Kind.STATUS:
             return Cell(text, "status", None, cells.TONES.get(text, "neutral"))
@@ -141,6 +185,12 @@ class Grid:
     def holder(self, holder: Row, row: Row) -> Cell:
         href = self._links.workload(holder.get("id"), row.get("cluster"))
         return Cell(printable(cells.holder_text(holder)), href=href)
+
+
+def _width_of(heading: Heading) -> float:
+    """It wraps between words."""
+    words = [word for each in (heading, *heading.beneath) for word in each.text.split()]
+    return _LETTER * max(map(len, words), default=0)
 
 
 def _style(column: Column) -> str:

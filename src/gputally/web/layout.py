@@ -1,25 +1,27 @@
 """The templates, and what surrounds every page: the menu, the picker and the banners."""
 
-import re
 import time
+from functools import lru_cache, partial
 from typing import Any
 
 from fastapi import Request
 from fastapi.responses import HTMLResponse
-from jinja2 import Environment, PackageLoader, Undefined
-from markupsafe import Markup, escape
+from jinja2 import Environment, PackageLoader, Undefined, pass_context
+from jinja2.runtime import Context
+from markupsafe import Markup
 
 from gputally import __version__
 from gputally.model.report import Column, Kind
 from gputally.model.units import duration_text
 from gputally.model.window import local_time
 from gputally.render import cells
-from gputally.render.text import printable, printable_lines
+from gputally.render.text import printable
 from gputally.reports.request import Parameter
 from gputally.rules import RULE_NAMES
 from gputally.web import drawings
-from gputally.web.access import may_ask
+from gputally.web.access import SIGN_IN, may_ask
 from gputally.web.assets import asset_url
+from gputally.web.backtest_form import tunable
 from gputally.web.links import Links
 from gputally.web.refusal import NOT_SIGNED_IN, Refusal
 from gputally.web.service import ReportService
@@ -27,14 +29,21 @@ from gputally.web.signin import Authenticator
 from gputally.web.sitemap import MENU, PAGES, Page
 from gputally.web.viewers import PUBLIC, Viewer
 from gputally.web.views import VIEWS
+from gputally.web.wording import Wording
 
 STALE_SECONDS = 900
-_TABLE_OPTION = re.compile(r"`?--table ([a-z_]+)`?")
+_SESSION_ENDED = "Your session has ended, or its token is no longer valid. Sign in again."
 
 
 class Layout:
     def __init__(self, service: ReportService, authenticator: Authenticator) -> None:
         self._service, self._authenticator = service, authenticator
+        every = (
+            each
+            for endpoint in service.endpoints.values()
+            for each in endpoint.request_type.parameters()
+        )
+        self._options = {name for each in every for name in each.names}
         self._templates = Environment(
             loader=PackageLoader("gputally.web"),
             autoescape=True,
@@ -42,11 +51,17 @@ class Layout:
             lstrip_blocks=True,
             auto_reload=False,
         )
+        settings_of = lru_cache(partial(tunable, service.config))
         self._templates.globals.update(
-            asset=asset_url, cells=cells, drawings=drawings, version=__version__
+            asset=asset_url,
+            cells=cells,
+            settings_of=settings_of,
+            drawings=drawings,
+            version=__version__,
         )
         self._templates.filters.update(
             prose=_prose,
+            hint=_hint,
             shown=_shown,
             brief=_brief,
             moment=_moment,
@@ -78,16 +93,30 @@ class Layout:
         live = page and service.endpoints[page.report].request_type.live
         if age and page and not live and (report := values.get("report")):
             shown_age = max(age, time.time() - report.as_of)  # A kept report may be older.
+        fields, by_path = self.fields(page) if page else [], {p.path: p for p in open_pages}
+        wording = Wording(
+            links,
+            systems={system for name, system in service.systems.items() if links.shows(name)},
+            pages=by_path,
+            fields=fields,
+            options=self._options,
+            report=values.get("report"),
+        )
+        unread = [
+            p for name, own in service.collector_problems.items() if links.shows(name) for p in own
+        ]
         surroundings = {
+            "wording": wording,
+            "unread": list(dict.fromkeys(unread)),
             "viewer": viewer,
             "links": links,
             "page": page,
-            "fields": self.fields(page) if page else [],
+            "fields": fields,
             "rules": _rule_names(service),
             "part": "part" in request.query_params,
             "menu": {name: [each for each in MENU[name] if each in open_pages] for name in MENU},
             "tabs": _tabs(page, open_pages) if page else [],
-            "open_pages": {each.path: each for each in open_pages},
+            "open_pages": by_path,
             "clusters": service.clusters if open_pages else [],
             "simulated": service.simulated,
             "age": shown_age and _minutes(shown_age),
@@ -104,10 +133,13 @@ class Layout:
     def sign_in(
         self, request: Request, target: str, refusal: Refusal | None = None
     ) -> HTMLResponse:
+        message = refusal and str(refusal)
+        if message == SIGN_IN:  # The form says that itself.
+            message = _SESSION_ENDED if "until" in request.session else None
         return self.render(
             *("sign_in", request, PUBLIC, refusal.status if refusal else 200),
             target=target,
-            message=str(refusal) if refusal and request.scope["path"] in _SIGNING_IN else None,
+            message=message,
             sso=bool(self._service.settings.oidc_issuer),
             one_off=bool(self._authenticator.one_off),
         )
@@ -122,7 +154,7 @@ class Layout:
             viewer = self._authenticator.viewer(request)
         except Refusal:
             viewer = PUBLIC
-        values = {"refusal": refusal, "posted": request.method == "POST"}
+        values: dict[str, Any] = {"refusal": refusal, "posted": request.method == "POST"}
         return self.render("refused", request, viewer, refusal.status, **values)
 
 
@@ -142,21 +174,16 @@ def _rule_names(service: ReportService) -> list[str]:
     return list(dict.fromkeys([*(entry.name for entry in service.config.entries), *RULE_NAMES]))
 
 
-def _prose(text: object, links: Links | None = None) -> Markup:
-    """`Backquotes` become code and, with `links`, `--table NAME` a link. All else stays text."""
-    if links:
-        link = Markup('<a href="{0}#{1}">table {1}</a>')
-        return Markup().join(
-            link.format(links.here(table=each, sort=None, search=None), each)
-            if n % 2
-            else _prose(each)
-            for n, each in enumerate(_TABLE_OPTION.split(str(text)))
-        )
-    parts = printable_lines(str(text)).split("`")
-    if len(parts) % 2 == 0:
-        return escape("`".join(parts))
-    code = Markup("<code>{}</code>")
-    return Markup().join(code.format(each) if n % 2 else each for n, each in enumerate(parts))
+@pass_context
+def _prose(context: Context, text: object) -> Markup:
+    wording: Wording = context["wording"]
+    return wording.prose(text)
+
+
+@pass_context
+def _hint(context: Context, text: object) -> Markup:
+    wording: Wording = context["wording"]
+    return wording.hint(text)
 
 
 def _shown(value: Any, kind: str = "COUNT") -> str:

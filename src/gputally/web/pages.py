@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
@@ -11,14 +10,18 @@ from msgspec.structs import replace
 from starlette.concurrency import run_in_threadpool
 
 from gputally.model.hostlist import expand_hosts, fold_hosts
-from gputally.model.report import Report, Row, Table
+from gputally.model.report import Report, Row
+from gputally.reports.request import Parameter
 from gputally.web import access, arrangement
-from gputally.web.grid import ROWS, Grid
+from gputally.web.backtest_form import with_trials
+from gputally.web.grid import Grid
 from gputally.web.layout import Layout
-from gputally.web.links import Links, url
+from gputally.web.links import Links
 from gputally.web.login import SEE_OTHER
 from gputally.web.questions import MOST_HOSTS
 from gputally.web.refusal import Refusal
+from gputally.web.report_view import ReportView
+from gputally.web.search import Search
 from gputally.web.service import ReportService
 from gputally.web.signin import Authenticator
 from gputally.web.sitemap import PAGES, Page
@@ -26,48 +29,9 @@ from gputally.web.viewers import Viewer
 
 _BROWSER_WAIT_SECONDS = 25
 _ACCEPTED = 202
-_FEW_ROWS = 12  # For a table that is not what the page is about.
+_PAST = "30d"  # How far back a node or a card is looked for, if it is not there now.
 
 Pairs = list[tuple[str, str]]
-
-
-class ReportView:
-    """A report as one request wants it shown."""
-
-    def __init__(
-        self, report: Report, shown: arrangement.Arrangement, links: Links, asked: Pairs
-    ) -> None:
-        self._shown, self._links, self._asked = shown, links, asked
-        self._name = PAGES[links.path].report
-        self.chosen = shown.chosen(report).name
-        self.search = shown.search
-        self._tables = {table.name: table for table in report.tables}
-        if shown.sort or shown.search:
-            alone = replace(report, tables=[self._tables[self.chosen]], main_table=self.chosen)
-            [self._tables[self.chosen]] = shown.applied(alone).tables
-
-    def table(self, name: str) -> Table:
-        return self._tables.get(name) or Table(name=name, title="", columns=[], rows=[])
-
-    def grid(self, name: str, size: int | None = None) -> Grid:
-        if name != self.chosen:
-            table, size = self.table(name), size or _FEW_ROWS
-            # A link to just a few more rows would only be in the way.
-            whole = len(table.rows) <= 1.5 * size
-            return Grid(table, self._links, size=2 * size if whole else size)
-        shown = self._shown
-        return Grid(
-            self.table(name), self._links, page=shown.page, size=size or ROWS, sort=shown.sort
-        )
-
-    def csv(self, name: str) -> str:
-        shown = self._shown
-        own = [("sort", shown.sort), ("search", shown.search)] if name == self.chosen else []
-        mine = [("mine", "true")] if shown.mine else []
-        return self.api(("output", "csv"), ("table", name), *own, *mine)
-
-    def api(self, *more: tuple[str, Any]) -> str:
-        return url(f"api/v1/{self._name}", [*self._asked, *more])
 
 
 def page_routes(service: ReportService, authenticator: Authenticator, layout: Layout) -> APIRouter:
@@ -85,25 +49,24 @@ def page_routes(service: ReportService, authenticator: Authenticator, layout: La
             if public and not (page.path or viewer.signed_in or page.report in public):
                 return RedirectResponse(links.to(public[0]), SEE_OTHER)
             service.admit(viewer, page.report)
-            shown, asked = arrangement.split(links.pairs, paged=True)
-            shown, asked = replace(shown, mine=shown.mine or page.mine), asked_of(page, asked)
-            if any(each.required and each.name not in links.given for each in layout.fields(page)):
-                return layout.render(
-                    "ask", request, viewer, help=service.endpoints[page.report].help
-                )
-            if not service.clusters:
+            if not service.systems:
                 await service.learn_clusters()
+                links = layout.links(request)
+            shown, asked = arrangement.split(links.pairs, paged=True)
+            asked = asked_of(page, asked)
+            if (prompt := _prompt(service, page, layout.fields(page), links)) is not None:
+                return layout.render("ask", request, viewer, help=prompt)
             # A browser is told to wait, before a proxy gives up on it. The work goes on meanwhile.
             browsing = request.headers.get("sec-fetch-mode") == "navigate"
             try:
                 async with asyncio.timeout(_BROWSER_WAIT_SECONDS if browsing else None):
-                    report = await service.report(
-                        viewer, page.report, asked, stale=True, own=shown.mine
-                    )
+                    report = await _answer(service, viewer, links, asked, own=shown.mine)
             except TimeoutError:
                 waiting = layout.render("working", request, viewer, _ACCEPTED)
                 waiting.headers["Refresh"] = "1"
                 return waiting
+            if isinstance(report, str):
+                return RedirectResponse(report, SEE_OTHER)
 
             def render() -> Response:
                 # The links are made anew, since the clusters may have been learnt meanwhile.
@@ -123,6 +86,31 @@ def page_routes(service: ReportService, authenticator: Authenticator, layout: La
         return layout.render("faults", request, viewer, grid=await _faults(service, viewer, links))
 
     return router
+
+
+def _prompt(
+    service: ReportService, page: Page, fields: list[Parameter], links: Links
+) -> str | None:
+    """What the page says while something has yet to be typed."""
+    if page.path == "search" and not links.given.get("q", "").strip():
+        return "Search for a job by its id or name, a node, a card, an owner or a group."
+    lacking = any(each.required and each.name not in links.given for each in fields)
+    return service.endpoints[page.report].help if lacking else None
+
+
+async def _answer(
+    service: ReportService, viewer: Viewer, links: Links, asked: Pairs, *, own: bool
+) -> Report | str:
+    """A page's report, or the URL of the page to go to in its place."""
+    if links.path == "search":
+        search = Search(service, viewer, links, asked)
+        return await search.only_page() or await search.report()
+    try:
+        return await service.report(viewer, PAGES[links.path].report, asked, stale=True, own=own)
+    except Refusal as refusal:
+        if refusal.parameter in ("node", "card") and not links.has_window:
+            return links.here(since=_PAST)
+        raise
 
 
 async def _faults(service: ReportService, viewer: Viewer, links: Links) -> Grid | None:
@@ -148,6 +136,7 @@ async def _faults(service: ReportService, viewer: Viewer, links: Links) -> Grid 
 
 def asked_of(page: Page, pairs: Pairs) -> Pairs:
     """The page's parameters as its report's."""
+    pairs = with_trials(pairs) if page.report == "backtest" else pairs
     given = dict(pairs)
     dropped = {"in", *(["cluster"] if "in" in given else [])}
     dropped |= {"since", "until"} if page.timeless else set()

@@ -89,7 +89,7 @@ class Endpoint:
         if "nodelist" in given:
             with checking("nodelist"):
                 expand_hosts(",".join(given["nodelist"]), most=MOST_HOSTS)
-        if not all(map(_THRESHOLDS.fullmatch, given.get("set", ()))):
+        if not all(map(may_be_tried, given.get("set", ()))):
             message = "a request can try only numbers, true and false, as in cancel_minutes=30,60."
             raise Refusal(BAD_REQUEST, message, "set")
         values = {
@@ -141,6 +141,10 @@ class Endpoint:
         if flag and (name := self._names.get(flag[1] or flag[2])):
             return Refusal(BAD_REQUEST, message[flag.end() :], name)
         return Refusal(BAD_REQUEST, message)
+
+
+def may_be_tried(change: str) -> bool:
+    return bool(_THRESHOLDS.fullmatch(change))
 
 
 def _check_collected(data: Dataset) -> None:

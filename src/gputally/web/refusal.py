@@ -14,6 +14,7 @@ class Refusal(GputallyError):
         super().__init__(f"{parameter}: {message}" if parameter else message)
         self.status = status
         self.parameter = parameter
+        self.reason = message
 
 
 @contextmanager

@@ -67,7 +67,9 @@ class Server:
         named = config.settings.saved and config.settings.scheduler not in (None, "none")
         unguarded = settings.on_loopback and not (settings.has_sign_in or settings.url)
         self.service.only_simulated = simulated and unguarded and not (live_too or named)
-        if self.service.only_simulated and not demo_user:  # This machine's logs name real people.
+        # This machine's logs name real people. The demo's own lie beside its store.
+        own_logs = config.settings.logs_folder == Path(f"{config.settings.store}.d", "logs")
+        if self.service.only_simulated and not (demo_user or own_logs):
             self._no_logs = tempfile.TemporaryDirectory()
             unlogged = replace(config.settings, violation_logs_path=self._no_logs.name)
             self.service.config = replace(config, settings=unlogged)

@@ -15,6 +15,7 @@ from gputally.config.load import Config
 from gputally.dataset.marks import mark_file
 from gputally.model.asker import Asker
 from gputally.model.errors import GputallyError, UnknownWorkload
+from gputally.model.remarks import Problem
 from gputally.model.report import Report
 from gputally.reports.alerts.exemptions import exemption_file
 from gputally.web import access
@@ -37,14 +38,19 @@ class ReportService:
     def __init__(self, config: Config, settings: ServeSettings) -> None:
         self.config, self.settings = config, settings
         self.endpoints = {name: Endpoint(view) for name, view in VIEWS.items()}
-        self.clusters: list[str] = []
+        self.systems: dict[str, str] = {}  # The scheduler of each cluster.
         self.simulated = False
         self.collected: dict[str, float] = {}  # With a store: how far each cluster has got.
+        self.collector_problems: dict[str, list[Problem]] = {}
         self.only_simulated = False  # Nobody signs in, so real data must never be shown.
         self.is_demo = False  # Its pages do not warn that the store is old.
         self.closings = 0  # Of months, from its pages. Each outdates the statements that it keeps.
         self.workers: Workers | None = None  # Without them, reports are made in this process.
         self._cache = Cache(self._make, _weight, settings.refresh)
+
+    @property
+    def clusters(self) -> list[str]:
+        return sorted(filter(None, self.systems))
 
     @property
     def collected_at(self) -> float | None:
@@ -133,7 +139,8 @@ class ReportService:
 
     def _make(self, question: Question) -> Answer:
         answer = self.run(partial(answer_to, question, self.config, self.only_simulated))
-        self.clusters = sorted({*self.clusters, *answer.clusters})
+        self.systems = self.systems | answer.systems
+        self.collector_problems = self.collector_problems | answer.collector_problems
         if not question.request.live:
             self.simulated = answer.report.simulated
         for name, reached_at in answer.collected.items():

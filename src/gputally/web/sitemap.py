@@ -18,7 +18,6 @@ class Page(Struct, frozen=True):
     since: str | None = None  # Its window if none is chosen, where the command's is too long.
     present: bool = False  # Without a window it is about now, and not the last days.
     timeless: bool = False  # No window applies.
-    mine: bool = False
     # A server with a store makes its report ahead of time. Slow ones have a queue of their own.
     ahead: Literal["quick", "slow"] | None = None
     flags: tuple[str, ...] = ()  # Always set for its report.
@@ -35,12 +34,7 @@ MENU = {
             timeless=True,
             ahead="quick",
         ),
-        Page(
-            *("mine", "My jobs", "workloads", "workloads"),
-            fields=("containers",),
-            present=True,
-            mine=True,
-        ),
+        Page("mine", "My jobs", "job", "mine", fields=(), flags=("me",)),
         Page("waits", "Waits", "waits", "waits", ahead="quick"),
     ],
     "Cut waste": [
@@ -74,7 +68,7 @@ MENU = {
     ],
 }
 _OUTSIDE_MENU = [
-    Page("recent", "My recent jobs", "job", under="mine", fields=(), flags=("me",)),
+    Page("search", "Search", "workloads", "search", fields=(), since="30d"),
     Page(
         *("job", "Workload", "job", "job"),
         under="workloads",
@@ -92,7 +86,7 @@ _OUTSIDE_MENU = [
     Page("why", "Rules", "why", "why", under="alerts", fields=()),
     Page("audit", "Sent and done", "audit", under="alerts", tab=True),
     Page("impact", "Impact", "impact", under="alerts", tab=True),
-    Page("backtest", "Backtest", "backtest", under="alerts", tab=True),
+    Page("backtest", "Backtest", "backtest", "backtest", under="alerts", tab=True),
     Page("gpus", "Cards", "gpus", under="nodes", timeless=True),
     Page("card", "Card", "card", "card", under="nodes", fields=(), since="24h"),
     Page("doctor", "Doctor", "doctor", under="status", timeless=True),

@@ -190,6 +190,7 @@ def explain(data: Dataset, policy: Policy, runs: Sequence[Run]) -> list[list[Row
     }
     # A store may still list a job that has ended.
     ended = {"condition": "is_running_now", "value": "no", "threshold": "yes", "holds": False}
+    ended["sentence"] = "it is not running now"
     return [rows[job] if job else [ended] for job in jobs]
 
 
@@ -213,7 +214,23 @@ def _tests(
     spared = running.rule.spared_because(job.first)
     tests.append(("may_be_stopped", spared or "yes", "yes", not spared))
     names = ("condition", "value", "threshold", "holds")
-    return [dict(zip(names, each, strict=True)) for each in tests]
+    rows = [dict(zip(names, each, strict=True)) for each in tests]
+    return [row | {"sentence": _in_words(row)} for row in rows]
+
+
+def _in_words(row: Row) -> str:
+    if row["holds"] is None:
+        return str(row["value"])
+    if_not, if_so = {
+        "idle_for_its_window": (
+            "it has not been idle for long enough",
+            "it has been idle for long enough",
+        ),
+        "owner_was_warned": ("its owner has not been warned", "its owner was warned"),
+        "grace_is_over": (f"its grace lasts until {row['threshold']}", "its grace is over"),
+        "may_be_stopped": (f"it is spared: {row['value']}", "it may be stopped"),
+    }[row["condition"]]
+    return if_so if row["holds"] else if_not
 
 
 def _idleness(

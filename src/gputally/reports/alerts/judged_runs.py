@@ -15,6 +15,7 @@ from gputally.reports.alerts.past_actions import PastActions
 from gputally.rules.engine import Explained, Explanation, Judgement, explain_owner
 from gputally.rules.history import History
 from gputally.rules.rule import Rule
+from gputally.rules.sentences import sentence
 
 
 class JudgedRuns:
@@ -68,7 +69,7 @@ class JudgedRuns:
 
 def _owners_rows(rule: Rule, verdict: Judgement | None, owner: str | None) -> list[Row]:
     results = explain_owner(rule, verdict, owner) if verdict else []
-    return [_row(each) | {"of_owner": True} for each in results]
+    return [_row(each, of_owner=True) | {"of_owner": True} for each in results]
 
 
 def _overlaps(window: Window | None, run: Run) -> bool | None:
@@ -87,19 +88,24 @@ def _window_row(window: Window | None, run: Run) -> list[Row]:
             "test": "overlaps",
             "threshold": f"{iso_utc(window.start)} to {iso_utc(window.end)}",
             "holds": _overlaps(window, run),
+            "sentence": f"it {'ran' if _overlaps(window, run) else 'did not run'} in the window",
         }
     ]
 
 
-def _row(result: Explained) -> Row:
+def _row(result: Explained, *, of_owner: bool = False) -> Row:
+    value, holds = _tidy(result.value), result.holds
     return {
         "condition": result.condition.name,
-        "value": _tidy(result.value),
+        "value": value,
         "unit": result.condition.unit,
         "test": result.condition.test,
         "threshold": _tidy(result.condition.threshold),
-        "holds": result.holds,
+        "holds": holds,
         "reason": result.reason,
+        "sentence": result.reason
+        if holds is None
+        else sentence(result.condition, value, holds, of_owner=of_owner),
     }
 
 
@@ -115,18 +121,24 @@ def _passes(verdict: Judgement | None, owner: str | None) -> bool:
 
 
 def _verdict(rows: list[Row], of_owner: list[Row], owner_passes: bool) -> Row:
-    failed = ", ".join(row["condition"] for row in rows if row["holds"] is False)
+    failed = "; ".join(dict.fromkeys(row["sentence"] for row in rows if row["holds"] is False))
     unknown = [row.get("reason") or row["value"] for row in rows if row["holds"] is None]
     unmet = [row for row in of_owner if not row["holds"]]
-    short = ", ".join(
-        row["condition"] for row in [r for r in unmet if r["holds"] is False] or unmet
+    short = "; ".join(
+        dict.fromkeys(
+            row["sentence"] or "" for row in [r for r in unmet if r["holds"] is False] or unmet
+        )
     )
     if failed:
-        return {"verdict": "passed over", "because": f"it does not meet {failed}"}
+        return {"verdict": "passed over", "because": failed}
     # The owner's sum leaves out a job that is not judged, so it is not what keeps that job out.
     if unknown:
         return {"verdict": "not judged", "because": unknown[0]}
     if not owner_passes:
-        return {"verdict": "passed over", "because": f"its owner does not meet {short}"}
-    because = f"it meets every condition but {short}" if short else "it meets every condition"
+        return {"verdict": "passed over", "because": short}
+    because = (
+        f"it meets every condition for the list, but {short}"
+        if short
+        else "it meets every condition"
+    )
     return {"verdict": "flagged", "because": because}

@@ -37,6 +37,7 @@ _WHOSE = [Column("rule"), Column("cluster"), Column("owner"), Column("group", sh
 _FINDING_COLUMNS = [
     *_WHOSE,
     Column("id"),
+    Column("name", optional=True, trailing=True, spare=2),
     Column("pool", label="Partition"),
     Column("purpose", shown=False),
     Column("gpus", Kind.COUNT),
@@ -240,7 +241,7 @@ def alerts_report(
         )
     if any(each.status == "dry-run" for each in outcomes):
         data.remarks.note(
-            "Nothing was sent or written. --preview shows the mails; --send sends them."
+            "This dry run sent and wrote nothing. --preview shows the mails; --send sends them."
         )
     people = len({row["owner"] for row in owners} - {OPERATORS})
     unknown = not_judged.n_unique(["cluster", "id"])

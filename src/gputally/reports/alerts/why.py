@@ -85,6 +85,7 @@ def why_report(
                 Column("unit", optional=True, spare=1),
                 Column("holds", Kind.FLAG),
                 Column("reason", Kind.PROSE, "Unknown because", optional=True),
+                Column("sentence", Kind.PROSE, "In words", shown=False, trailing=True),
             ],
             rows=whole.conditions,
             brief=brief if several else shown.to_the_point,

@@ -9,7 +9,7 @@ from msgspec.structs import asdict, replace
 
 from gputally.config.decode import canonical, fields_by_key, nearest
 from gputally.config.document import Value
-from gputally.config.load import Entry
+from gputally.config.load import Config, Entry
 from gputally.dataset.base import Dataset
 from gputally.model.errors import SourceError, UsageError
 from gputally.model.report import Column, Kind, Report, Row, Table
@@ -45,7 +45,9 @@ def backtest_report(
     every: str | None = None,
     is_workday: Callable[[float], bool] = lambda now: True,
 ) -> Report:
-    variants = [each for entry in _entries(data, rule) for each in _variants(entry, changes)]
+    variants = [
+        each for entry in entries_named(data.config, rule) for each in _variants(entry, changes)
+    ]
     if len(variants) > MOST_TRIALS:
         raise UsageError(
             f"--set: that is {len(variants)} combinations. Give at most {MOST_TRIALS}."
@@ -73,14 +75,14 @@ def backtest_report(
     return data.report("backtest", title, tables, window=window, headline=_headline(rows, stops))
 
 
-def _entries(data: Dataset, name: str) -> list[Entry]:
+def entries_named(config: Config, name: str) -> list[Entry]:
     """An entry that is not enabled is tried too, and a rule without one starts from ours."""
     wanted = canonical(name)
-    for entries in (data.config.entries, default_entries()):
+    for entries in (config.entries, default_entries()):
         if found := [each for each in entries if wanted in (canonical(each.name), each.rule)]:
             break
     if not found and wanted not in RULE_NAMES:
-        hint = nearest(name, [*RULE_NAMES, *(each.name for each in data.config.entries)])
+        hint = nearest(name, [*RULE_NAMES, *(each.name for each in config.entries)])
         raise UsageError(f"There is no rule or entry {name!r}. {hint}")
     found = found or [Entry(wanted, wanted, f"{wanted} (no entry: use --set)", {})]
     if rule_type(found[0].rule).JUDGES is not Judged.RUNS:

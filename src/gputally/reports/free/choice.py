@@ -6,6 +6,7 @@ from gputally.model.catalogue import names_match
 from gputally.model.fleet import FitRequest
 from gputally.model.hostlist import natural_key
 from gputally.model.quotas import Requester
+from gputally.model.runs import Run
 from gputally.reports.free.availability import Availability, Standing
 
 
@@ -21,6 +22,14 @@ class FreeFilter(Struct, frozen=True, kw_only=True):
 
     def has_model(self, model: str | None) -> bool:
         return not self.models or any(names_match(wanted, model) for wanted in self.models)
+
+    def has_run(self, run: Run) -> bool:
+        """One that names no model may be given any."""
+        return (
+            (not self.pools or not set(self.pools).isdisjoint(run.pools))
+            and (not self.nodes or not self.nodes.isdisjoint(run.nodes))
+            and any(grant.model is None or self.has_model(grant.model) for grant in run.grants)
+        )
 
     def standings(self, availability: Availability) -> list[Standing]:
         return [

@@ -50,7 +50,7 @@ def free_report(data: Dataset, choice: FreeFilter) -> Report:
         total = dict.fromkeys(total)
     overview, partitions = pool_tables(clusters, total, choice.pools, choice.has_model)
     nodes = _nodes_table(clusters, total, choice)
-    tables = [overview, partitions, nodes, _owners_table(snapshots, nodes)]
+    tables = [overview, partitions, nodes, _owners_table(snapshots, nodes, choice)]
     if fit:
         overview.shown, nodes.shown = False, choice.every_node
         tables = [*fit.tables(), *tables]
@@ -189,12 +189,12 @@ def _holder(holding: HeldGpus) -> Row:
     return row | {"shares": holding.shares} if holding.shares else row
 
 
-def _owners_table(snapshots: list[Snapshot], nodes: Table) -> Table:
-    """Over whole clusters: a job's GPUs are not always known node by node."""
+def _owners_table(snapshots: list[Snapshot], nodes: Table, choice: FreeFilter) -> Table:
+    """Of whole runs: their GPUs are not always known node by node."""
     owners: dict[tuple[str | None, str | None], Row] = {}
     for snapshot in snapshots:
         for run in snapshot.runs or ():
-            if run.grants:
+            if run.grants and choice.has_run(run):
                 blank = {"cluster": snapshot.cluster, "owner": run.owner, "gpus": 0, "pending": 0}
                 row = owners.setdefault((snapshot.cluster, run.owner), blank)
                 name = "gpus" if run.phase is Phase.HOLDING else "pending"

@@ -32,7 +32,7 @@ BRIEF_ROWS = 12
 _LEAST_PART, _LEAST_PART_OF_GPUS = 0.25, 0.5
 _NO_TIME = {
     Cause.LIMIT: "it waits for the work under that quota to end",
-    Cause.DELAY: "it is not known when the node or partition comes back",
+    Cause.DELAY: "it is not known when the node or its pool comes back",
 }
 
 
@@ -188,12 +188,13 @@ class Fit:
 
     def _with_less(self) -> Iterator[Row]:
         request = self._request
+        never = not any(verdict.ever for verdict in self._verdicts)  # Any that fits is then a help.
         for verdict in self._verdicts:
             if _is_of_parts(verdict):
                 continue
             found = dict.fromkeys(each for _, each in smaller_requests(verdict.option, request))
             nearest_first = sorted(found, key=lambda each: -math.prod(_parts(request, each)))
-            for smaller in (each for each in nearest_first if _is_near(request, each)):
+            for smaller in (each for each in nearest_first if never or _is_near(request, each)):
                 slowdown = request.gpus / smaller.gpus
                 # With fewer GPUs the same work needs a longer limit, which may not fit.
                 is_cut = smaller.seconds != request.seconds

@@ -212,13 +212,9 @@ class HealthTables:
         index = finding.device.index
         place = f" on {finding.device.hardware} {index}" if index is not None else ""
         reason = f"gputally: {finding.check} {finding.code}{place}"
-        data, snapshot = self._data, listed.snapshot
-        system, several = (
-            SYSTEMS[snapshot.system],
-            len(data.scheduler(snapshot.system).clusters) > 1,
-        )
-        aimed = several or data.settings.cluster  # The default cluster may have such a node too.
-        return system.how_to_close(snapshot.cluster if aimed else None, listed.node.name, reason)
+        system = listed.snapshot.system
+        cluster = self._data.cluster_to_name(system, listed.snapshot.cluster)
+        return SYSTEMS[system].how_to_close(cluster, listed.node.name, reason)
 
     def _unchecked(self, card: Device) -> list[HealthCheck]:
         key = card.key

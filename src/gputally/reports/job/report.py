@@ -13,6 +13,7 @@ from gputally.model.runs import Phase, Run
 from gputally.model.units import counted
 from gputally.model.window import Window
 from gputally.reports.job.hangs import hang_text, hangs_table
+from gputally.reports.job.idle import idle_table, idle_text
 from gputally.reports.job.notes import explain
 from gputally.reports.job.outliers import outliers_table
 from gputally.reports.job.summary import states_table
@@ -61,7 +62,8 @@ def job_report(
         efficiency_table(data, summed(held)),
         timeline,
     ]
-    tables.insert(1, hangs)
+    idle = idle_table(data, runs, held, timeline)
+    tables[1:1] = [idle, hangs]
     total, headline = tables[0].total, None
     if len(runs) > BRIEF_RUNS or (len(runs) > 1 and runs[0].kind == "array"):
         outliers = outliers_table(runs, usages, figures, every_run=every_run)
@@ -72,8 +74,9 @@ def job_report(
         tables.append(advice_for_job(data, runs))
     if total and total["held_hours"]:
         explain_costs(data, held)
+        currency = data.prices.currency
         headline = "\n".join(
-            filter(None, (hang_text(hangs), hours_text(total, data.prices.currency)))
+            filter(None, (idle_text(idle, currency), hang_text(hangs), hours_text(total, currency)))
         )
     if any(run.phase is Phase.WAITING for run in runs):
         from gputally.reports.job.waiting import explain_waiting
@@ -107,7 +110,7 @@ def _runs_in(data: Dataset, run_id: str, window: Window | None) -> list[Run]:
     if outside := len(every) - len(runs):
         data.remarks.note(
             f"{counted(outside, 'run')} outside the window {'is' if outside == 1 else 'are'} left "
-            "out. Without --since and --until, all are shown."
+            "out. Without a window, all are shown."
         )
     return runs
 

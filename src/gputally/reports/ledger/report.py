@@ -120,7 +120,7 @@ def _notes(tables: LedgerTables) -> list[str]:
         notes.append("Unmeasured hours are neither used nor unused. --prometheus measures them.")
     if "pool" in tables.grouping.by or tables.grouping.filters.pool:
         notes.append(
-            "A card in several partitions counts once: while held, under the job's partition, "
+            "A card in several pools counts once: while held, under the job's pool, "
             "and otherwise under the first that its node lists."
         )
     return notes

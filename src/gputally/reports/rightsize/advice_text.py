@@ -10,6 +10,7 @@ from gputally.model.runs import Run
 from gputally.model.scheduler import RunQuery
 from gputally.model.units import counted, duration_text
 from gputally.reports.rightsize.advisor import Advice, Advisor, advisor_of
+from gputally.reports.rightsize.choice import MOSTLY_IDLE
 from gputally.reports.rightsize.predictor import UNCHANGED, Slowdown
 from gputally.sources.schedulers import SYSTEMS
 
@@ -31,6 +32,8 @@ def sentences(advice: Advice, currency: str | None) -> str:
         spread = f" ({choice.gpus} on each of {need.nodes:g} nodes)"
         spread = spread if choice.gpus and need.nodes > 1 else ""
         said = [f"Ask for {advice.target}{spread} in place of {advice.current}."]
+    elif choice.why_kept == MOSTLY_IDLE:
+        said = [f"{MOSTLY_IDLE.capitalize()}."]
     else:
         said = [f"Keep {advice.current}: {choice.why_kept}."]
     if choice.gpus == 0:

@@ -117,6 +117,7 @@ def _condition(request: "WorkloadsRequest") -> pl.Expr:
         (request.owner, pl.col("owner").is_in(request.owner)),
         (request.pool, _has_any("pool", request.pool)),
         (request.sharing, _has_any("sharings", request.sharing)),
+        (request.scheduled_by, pl.col("scheduler").is_in(request.scheduled_by)),
         (request.model, pl.col("models").map_batches(matching, pl.Boolean)),
     )
     return pl.all_horizontal(WANTS_GPUS, *(test for given, test in tests if given))

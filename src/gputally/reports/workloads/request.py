@@ -31,11 +31,15 @@ class WorkloadsRequest(Request, frozen=True):
         Names,
         Option(f"Only this way of sharing: {', '.join(_SHARINGS)}.", "TYPE", choices=_SHARINGS),
     ] = ()
+    scheduled_by: Annotated[
+        Names, Option("Only what this scheduler placed, as its column names it.", "NAME")
+    ] = ()
     containers: Annotated[bool, Option("A row for each container or job.")] = False
 
     @property
     def narrows(self) -> bool:
-        return bool(self.group or self.owner or self.pool or self.model or self.sharing)
+        filters = self.group, self.owner, self.pool, self.model, self.sharing, self.scheduled_by
+        return any(filters)
 
     def answer(self, data: Dataset) -> Report:
         from gputally.reports.workloads.report import workloads_report

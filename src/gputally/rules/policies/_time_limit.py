@@ -12,7 +12,9 @@ from gputally.rules.conditions import Quantity
 from gputally.rules.frame import of_owner
 from gputally.rules.rule import Columns, Conditions, Cutoff, ShortListRule
 
-_LIMIT = Quantity(pl.col("limit_seconds"), "its time limit is not known")
+_LIMIT = Quantity(pl.col("limit_seconds"), "its time limit is not known").called(
+    "time limit", "seconds"
+)
 RATIO_COLUMNS = tuple(
     column(f"Ratio\n{name.title()}", f"{name}_ratio", hundredths)
     for name in ("overall", "mean", "median")

@@ -166,9 +166,9 @@ class CancelZeroGpuJobs(Rule, frozen=True, kw_only=True):
         """Which runs are looked at. What then follows is in `rules.stopping`."""
         running = pl.col("state").str.to_uppercase() == "RUNNING"
         return [
-            Quantity(pl.col("state"), "its state is not known").testing(
-                "is_running", "is", "running", running
-            ),
+            Quantity(pl.col("state"), "its state is not known")
+            .called("state")
+            .testing("is_running", "is", "running", running),
             frame.HAS_GPUS,
             None
             if self.include_serving

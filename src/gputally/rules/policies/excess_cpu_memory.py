@@ -61,8 +61,12 @@ class ExcessCpuMemory(ShortListRule, frozen=True, kw_only=True):
 
     def conditions(self) -> Conditions:
         cores, fraction, memory = self.cores_per_node, self.cores_fraction, self.mem_per_node
-        per_node = frame.CPUS.made(lambda cpus: cpus / frame.NODE_COUNT.value)
-        per_core = frame.MEM_ALLOCATED.made(lambda gib: gib / frame.CPUS.value)
+        per_node = frame.CPUS.made(lambda cpus: cpus / frame.NODE_COUNT.value).called(
+            "number of CPUs per node"
+        )
+        per_core = frame.MEM_ALLOCATED.made(lambda gib: gib / frame.CPUS.value).called(
+            "host memory per CPU", "GiB"
+        )
         return [
             self.long_enough(),
             frame.NOT_OUT_OF_MEMORY,
@@ -95,7 +99,7 @@ class ExcessCpuMemory(ShortListRule, frozen=True, kw_only=True):
         return owners.with_columns(rounded(ratios, 2), proportion=asked / asked.sum())
 
     def owner_conditions(self) -> Conditions:
-        unused = of_owner("unused_tb_hours").made(rounded)
+        unused = of_owner("unused_tb_hours").made(rounded).called("unused host memory", "TB-hours")
         return [
             self.among_top(),
             unused.above("tb_hours_threshold", self.tb_hours_threshold),

@@ -8,8 +8,12 @@ from gputally.rules.columns import column
 from gputally.rules.conditions import Quantity
 from gputally.rules.rule import Conditions, Judged, Rule
 
-_UTIL = Quantity(pl.col("card_util_pct"), "its utilisation was not measured")
-_VACANT = Quantity(pl.col("vacant_minutes"), "the node's past jobs could not be read")
+_UTIL = Quantity(pl.col("card_util_pct"), "its utilisation was not measured").called(
+    "utilisation", "%"
+)
+_VACANT = Quantity(pl.col("vacant_minutes"), "the node's past jobs could not be read").called(
+    "time without a holder", "minutes"
+)
 _COLUMNS = (
     *(column("GPU", "id"), column("Model", "name"), columns.GPU_UTIL),
     column("GPU-Mem", "mem_peak_gib", round, " GB"),

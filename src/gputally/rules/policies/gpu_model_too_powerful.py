@@ -9,7 +9,9 @@ from gputally.rules.policies._gpu_hours import EnoughGpuHours
 from gputally.rules.rule import Conditions
 
 _GPU_MEM = frame.GPU_MEM_GIB.made(lambda gib: frame.rounded(gib, 1))
-_HOST_MEM_PER_GPU = frame.MEM_USED.made(lambda gib: gib / frame.GPUS.value)
+_HOST_MEM_PER_GPU = frame.MEM_USED.made(lambda gib: gib / frame.GPUS.value).called(
+    "used host memory per GPU", "GiB"
+)
 _CPU_PCT = frame.CPU_PCT.made(lambda pct: frame.rounded(pct, 1))
 _FIGURES = (
     column("GPU-Util", "util_pct", lambda pct: round(pct, None if pct > 0.5 else 1), "%"),

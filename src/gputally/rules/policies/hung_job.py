@@ -20,7 +20,9 @@ from gputally.rules.rule import Conditions, Cutoff, Finding, Rule
 _LEAST_MINUTES = LEAST_SECONDS // SECONDS_PER_MINUTE
 _Length = Annotated[float, Meta(ge=_LEAST_MINUTES, le=525_600, extra={"unit": "minutes"})]
 _Period = Annotated[float, Meta(gt=0, le=525_600, extra={"unit": "minutes"})]
-_HUNG = Quantity(pl.col("hung_minutes"), "its GPUs have no recent readings of power", "minutes")
+_HUNG = Quantity(
+    pl.col("hung_minutes"), "its GPUs have no recent readings of power", "minutes"
+).called("time in a hang", "minutes")
 _RAN_ON = (pl.col("age_seconds") < pl.col("elapsed_seconds")).fill_null(False)
 _SINCE = column("Hung-Since", "hung_since", lambda at: f"{local_time(at):%Y-%m-%d %H:%M}")
 _FIGURES = (
@@ -105,9 +107,9 @@ class HungJob(Rule, frozen=True, kw_only=True):
             self.long_enough() if self.min_run_time else None,
             frame.ELAPSED_MINUTES.at_least("old_enough", self.hung_minutes),
             frame.HAS_GPUS,
-            Quantity(pl.col("name"), "").testing(
-                "not_a_server", "is not", "a server", ~(frame.SERVES | is_named_so)
-            ),
+            Quantity(pl.col("name"), "")
+            .called("name")
+            .testing("not_a_server", "is not", "a server", ~(frame.SERVES | is_named_so)),
             _HUNG.at_least("hung_minutes", self.hung_minutes),
             beyond_quiet_time(_HUNG, limit),
         ]

@@ -35,7 +35,7 @@ class IdleInteractiveJob(Idle, frozen=True, kw_only=True):
         patterns = "|".join(".*".join(map(re.escape, each.split("*"))) for each in self.names)
         named = pl.col("name").str.contains(f"(?i)^(?:{patterns})$") if self.names else False
         known = pl.col("purpose") == Purpose.INTERACTIVE.value
-        wanted = "interactive, or named in `names`"
+        wanted = "interactive, or named like a shell or a notebook"
         return [frame.PURPOSE.testing("interactive", "is", wanted, known | named), *self.idleness()]
 
 

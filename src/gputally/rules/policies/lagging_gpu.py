@@ -12,8 +12,10 @@ from gputally.rules.rule import Conditions, Fraction
 _DEVICES, _LOW = pl.col("devices"), frame.UTIL_LOW_PCT.value
 _OTHERS = frame.UTIL_PCT.made(
     lambda mean: pl.when(_DEVICES > 1).then(((mean * _DEVICES - _LOW) / (_DEVICES - 1)).round(6))
+).called("other GPUs' mean utilisation", "%")
+_RATIO = _OTHERS.made(lambda others: pl.when(others > 0).then(_LOW / others)).called(
+    "idlest GPU's use against the others'"
 )
-_RATIO = _OTHERS.made(lambda others: pl.when(others > 0).then(_LOW / others))
 _FIGURES = (
     *(columns.GPUS, column("Least-Busy", "least_busy")),
     *(
@@ -50,7 +52,9 @@ class LaggingGpu(EnoughGpuHours, frozen=True, kw_only=True):
         return [
             self.long_enough(),
             frame.GPUS.above("several_gpus", 1),
-            Quantity(_DEVICES, frame.GPUS.if_unknown).above("several_cards", 1),
+            Quantity(_DEVICES, frame.GPUS.if_unknown)
+            .called("number of cards")
+            .above("several_cards", 1),
             _OTHERS.at_least("others_util_thres", self.others_util_thres),
             _RATIO.at_most("lag_ratio", self.lag_ratio),
             self.well_measured(),

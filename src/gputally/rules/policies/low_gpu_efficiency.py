@@ -10,7 +10,9 @@ from gputally.rules.rule import Conditions
 
 _MAIL, _LOG, _TABLE = layouts("GPU")
 _FILL = frame.GPU_MEM_FILL_PCT.made(lambda pct: frame.rounded(pct, 1))
-_SPARED = Quantity(_FILL.value, "it is left out, as it fills more GPU memory than gpu_mem_eff_pct")
+_SPARED = Quantity(_FILL.value, "it is left out, as it fills much of its GPU memory").called(
+    "peak of GPU memory", "%"
+)
 
 
 class LowGpuEfficiency(LowEfficiency, frozen=True, kw_only=True):

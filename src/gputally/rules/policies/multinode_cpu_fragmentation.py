@@ -9,8 +9,12 @@ from gputally.rules.columns import Finding, NoticeColumn, column
 from gputally.rules.rule import Columns, Conditions, Count, Fraction, Positive, Rule
 
 _NODES = frame.NODE_COUNT.value
-_CPUS_EACH = frame.CPUS.made(lambda cpus: frame.rounded(cpus / _NODES, 1))
-_MEM_EACH = frame.MEM_USED.made(lambda gib: frame.rounded(gib / _NODES))
+_CPUS_EACH = frame.CPUS.made(lambda cpus: frame.rounded(cpus / _NODES, 1)).called(
+    "number of CPUs per node"
+)
+_MEM_EACH = frame.MEM_USED.made(lambda gib: frame.rounded(gib / _NODES)).called(
+    "host memory per node", "GiB"
+)
 _CORES = column("Cores-per-Node", "cpus_per_node", columns.trimmed)
 _MEMORY = column("Mem-per-Node", "host_mem_per_node_gib", lambda gib: f"{gib:.0f} GB")
 
@@ -69,7 +73,9 @@ class MultinodeCpuFragmentation(Rule, frozen=True, kw_only=True):
     def conditions(self) -> Conditions:
         few = [_CPUS_EACH.below("cores_per_node_thres", self.cores_per_node_thres)]
         if self.cores_per_node_thres is None:
-            spare = _MEM_EACH.made(lambda _: _NODES - self._nodes_needed())
+            spare = _MEM_EACH.made(lambda _: _NODES - self._nodes_needed()).called(
+                "number of needless nodes"
+            )
             cpus = (self.cores_fraction or 0) * (self.cores_per_node or 0)
             few = [
                 _CPUS_EACH.below("cores_fraction", cpus),

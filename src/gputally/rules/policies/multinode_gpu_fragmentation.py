@@ -34,7 +34,9 @@ class MultinodeGpuFragmentation(Rule, frozen=True, kw_only=True):
 
     def conditions(self) -> Conditions:
         needed = (pl.col("gpus") / self.gpus_per_node).ceil()
-        spare = frame.NODE_COUNT.made(lambda nodes: nodes - needed)
+        spare = frame.NODE_COUNT.made(lambda nodes: nodes - needed).called(
+            "number of needless nodes"
+        )
         return [
             self.long_enough(),
             frame.HAS_GPUS,

@@ -62,7 +62,9 @@ class RepeatedFailures(EnoughGpuHours, frozen=True, kw_only=True):
             frame.STATE.testing("ended", "is", "ended", _ENDED),
             self.long_enough(),
             frame.HAS_GPUS,
-            Quantity(_STATE, "how it ended is not known").testing("states", "in", states, failed),
+            Quantity(_STATE, "how it ended is not known")
+            .called("outcome")
+            .testing("states", "in", states, failed),
             frame.PURPOSE.testing("batch", "is", "batch, and not a shell", batch),
         ]
 

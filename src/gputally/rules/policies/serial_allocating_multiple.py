@@ -10,7 +10,9 @@ from gputally.rules.frame import of_owner
 from gputally.rules.rule import Conditions, Cutoff, Fraction, Positive, ShortListRule
 
 _ONE_CPU_PCT = frame.rounded(100 / pl.col("cpus"), 1)
-_CPUS_USED = frame.CPU_TENTHS_PCT.made(lambda pct: (pct / _ONE_CPU_PCT).round(9))
+_CPUS_USED = frame.CPU_TENTHS_PCT.made(lambda pct: (pct / _ONE_CPU_PCT).round(9)).called(
+    "number of busy CPUs"
+)
 _JOB = (
     *(columns.JOB_ID, columns.PARTITION, number("CPU-Cores", "cpus", columns.count)),
     column("CPU-Util", "cpu_pct", tenths, "%"),
@@ -72,7 +74,7 @@ class SerialAllocatingMultiple(ShortListRule, frozen=True, kw_only=True):
         return {"wasted_cpu_hours": frame.hours_of(cpus - 1), "mean_cpus": cpus.mean()}
 
     def owner_conditions(self) -> Conditions:
-        wasted = of_owner("wasted_cpu_hours")
+        wasted = of_owner("wasted_cpu_hours").called("sum of wasted CPU-hours")
         return [self.among_top(), wasted.above("cpu_hours_threshold", self.cpu_hours_threshold)]
 
     def found_placeholders(

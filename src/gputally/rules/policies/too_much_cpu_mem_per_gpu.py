@@ -11,7 +11,9 @@ from gputally.rules.rule import Conditions
 
 _HEADROOM = 1.2
 _LEAST_ADVISED_GIB = 8
-_PER_GPU = frame.MEM_ALLOCATED.made(lambda gib: gib / frame.GPUS.value)
+_PER_GPU = frame.MEM_ALLOCATED.made(lambda gib: gib / frame.GPUS.value).called(
+    "host memory per GPU", "GiB"
+)
 _EACH = column("CPU-Mem-per-GPU", "host_mem_per_gpu_gib", columns.trimmed, " GB")
 _USE = (
     columns.HOURS,

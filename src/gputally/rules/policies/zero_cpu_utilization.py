@@ -50,7 +50,7 @@ class ZeroCpuUtilization(Rule, frozen=True, kw_only=True):
         ]
 
     def notice_conditions(self) -> Conditions:
-        small = of_owner("one_small_job")
+        small = of_owner("one_small_job").called("work being one small job")
         return [
             *self.owner_conditions(),
             small.testing("only_one_small_job", "is", False, ~small.value),

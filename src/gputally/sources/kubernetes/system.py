@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Mapping
 
+from gputally.model.actions import MEANS_OF, Means
 from gputally.model.fleet import Placement
 from gputally.model.runs import Ending, Run
 from gputally.model.scheduler import AdviceWriter, Traits
@@ -62,6 +63,19 @@ def how_to_close(cluster: str | None, node: str, reason: str) -> str:
 def how_to_end(cluster: str | None, workload: Mapping[str, str]) -> list[str]:
     kind, name = workload["kind"].lower(), workload["name"]
     return ["kubectl", "-n", workload["group"], "delete", kind, name]
+
+
+def how_to_release(cluster: str | None, workload: Mapping[str, str]) -> list[str]:
+    name = f"{workload['kind'].lower()}/{workload['name']}"
+    scales = MEANS_OF.get(workload["kind"]) is Means.SCALE_TO_ZERO
+    change = ["scale", name, "--replicas=0"] if scales else ["delete", name]
+    return [
+        "kubectl",
+        *([f"--context={cluster}"] if cluster else []),
+        "-n",
+        workload["group"],
+        *change,
+    ]
 
 
 def other_nodes_note(environment: Mapping[str, str]) -> str | None:

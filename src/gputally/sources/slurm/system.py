@@ -82,6 +82,9 @@ def how_to_end(cluster: str | None, workload: Mapping[str, str]) -> list[str]:
     return ["scancel", *(["-M", cluster] if cluster else []), workload["id"]]
 
 
+how_to_release = how_to_end
+
+
 def other_nodes_note(environment: Mapping[str, str]) -> str | None:
     nodes = environment.get("SLURM_JOB_NUM_NODES", "1")
     if nodes == "1" or "SLURM_STEP_ID" in environment:

@@ -19,7 +19,7 @@ ADD_TARGET = (
     "['NODE:9400']}]`. On Kubernetes, enable dcgm-exporter's ServiceMonitor; on Huawei CCE, enable "
     "dcgm-exporter under Settings > Monitoring."
 )
-ADD_COUNTERS = "Add to dcgm-exporter's counters file (-f), and restart it:"
+ADD_COUNTERS = "Add to dcgm-exporter's counters file (`-f`), and restart it:"
 PROFILING = (
     "Profiling counters need an NVIDIA data-centre card from Volta on, and an exporter with the "
     "SYS_ADMIN capability."

@@ -1,0 +1,95 @@
+"""A workload that has long held its GPUs without using them: how to end that, and the saving."""
+
+import shlex
+from collections.abc import Sequence
+from itertools import takewhile
+
+import polars as pl
+
+from gputally.dataset.base import Dataset
+from gputally.model.actions import MEANS_OF, Means
+from gputally.model.idle import FULL_COVERAGE_PCT
+from gputally.model.purpose import Purpose, purpose_of
+from gputally.model.report import Column, Kind, Row, Table
+from gputally.model.runs import Phase, Run
+from gputally.model.units import SECONDS_PER_DAY, counted, duration_text
+from gputally.reports.workloads.hours import rough
+from gputally.sources.schedulers import SYSTEMS
+
+_IDLE_CARDS = 0.01  # All its GPUs together do at most this much of one card's work.
+_FRESH_SECONDS = 900
+_HOURS_PER_DAY = 24
+
+
+def idle_table(data: Dataset, runs: Sequence[Run], held: pl.DataFrame, timeline: Table) -> Table:
+    """One row, if it holds GPUs now and they have been measured idle for a day or more."""
+    holding = [run for run in runs if run.phase is Phase.HOLDING]
+    line = next((row for row in timeline.rows if row["resource"] == "GPU"), None)
+    rows = []
+    if holding and line and line["until"] >= data.now - _FRESH_SECONDS:
+        # A server that answers a request now and then is not to be switched off.
+        serves = any(purpose_of(run) is Purpose.SERVING for run in holding)
+        seconds = _idle_seconds(line, 0 if serves else _IDLE_CARDS)
+        if seconds >= SECONDS_PER_DAY and all(run.cards for run in holding):
+            rows = [_row(data, holding, held, seconds)]
+    columns = [
+        Column("action"),
+        Column("idle_seconds", Kind.SECONDS),
+        Column("saved_hours_per_day", Kind.DECIMAL, "GPU-hours saved a day"),
+        Column("saved_cost_per_day", Kind.DECIMAL, f"{data.prices.currency} saved a day"),
+        Column("command", Kind.CODE, ""),
+    ]
+    return Table(name="idle", title="Idle now", columns=columns, rows=rows)
+
+
+def idle_text(idle: Table, currency: str) -> str | None:
+    if not idle.rows:
+        return None
+    [row] = idle.rows
+    cost = row["saved_cost_per_day"]
+    return (
+        f"{row['action'].capitalize()}: its GPUs have done nothing for "
+        f"{duration_text(row['idle_seconds'])}. That saves "
+        f"{counted(rough(row['saved_hours_per_day']), 'GPU-hour')}"
+        + (f" ({cost:,.2f} {currency}) a day." if cost else " a day.")
+    )
+
+
+def _idle_seconds(line: Row, most_cards: float) -> float:
+    """Back from the timeline's end. Its last step must be measured, and nearly all the rest."""
+    steps = zip(
+        line["used_series"], line["allocated_series"], line["measured_pct_series"], strict=True
+    )
+    quiet = takewhile(
+        lambda step: step[1] and (step[0] or 0) <= most_cards * min(1, step[1]),
+        reversed(list(steps)),
+    )
+    measured = [pct for _, _, pct in quiet]
+    if not measured or min(measured[0], sum(measured) / len(measured)) < FULL_COVERAGE_PCT:
+        return 0
+    return float(len(measured) * (line["until"] - line["from"]) / len(line["used_series"]))
+
+
+def _row(data: Dataset, holding: Sequence[Run], held: pl.DataFrame, seconds: float) -> Row:
+    run, hours = holding[0], _HOURS_PER_DAY * sum(each.cards or 0 for each in holding)
+    own = held.filter(pl.col("phase") == Phase.HOLDING.value)
+    priced = own["held_hours"].sum() and not own["cost"].has_nulls()
+    workload = {
+        "id": run.workload,
+        "group": run.group or "",
+        "kind": run.kind,
+        "name": run.name or "",
+    }
+    return {
+        "action": "scale it to 0" if MEANS_OF.get(run.kind) is Means.SCALE_TO_ZERO else "stop it",
+        "idle_seconds": seconds,
+        "saved_hours_per_day": hours,
+        "saved_cost_per_day": hours * float(own["cost"].sum()) / float(own["held_hours"].sum())
+        if priced
+        else None,
+        "command": shlex.join(
+            SYSTEMS[run.system].how_to_release(
+                data.cluster_to_name(run.system, run.cluster), workload
+            )
+        ),
+    }

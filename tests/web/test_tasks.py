@@ -1,0 +1,218 @@
+"""Everyday tasks, from page to page. The site is in conftest.py."""
+
+import re
+
+import pytest
+
+from tests import slurm_text
+from tests.collect.world import World, job, node, readings
+from tests.labs.web import CONFIG, as_user
+from tests.web.reading import filled_in, link, panel, words
+
+ADMIN = as_user("root")
+
+
+def test_a_request_that_can_never_fit_gets_the_reason_and_what_to_ask_for(site):
+    page = site.get("/free?fit=gpus=64", headers=ADMIN)
+    assert "a node gives at most 4 GPU cards" in words(panel(page, "blockers"))
+    assert re.search(
+        r"<pre>sbatch [^<]*gpu:a100:1</pre><button[^>]*data-copy", panel(page, "sooner")
+    )
+
+
+def test_searching_a_table_leaves_the_fleets_totals(fleet):
+    page = fleet.get("/nodes?table=nodes&search=k2")
+    assert "Capacity 9 " in words(page)
+    assert "1 of 4 rows match" in words(panel(page, "nodes"))
+
+
+def test_the_owners_of_free_gpus_heed_its_filter(fleet):
+    assert "dan" in words(panel(fleet.get("/free"), "owners"))
+    for query in ("partition=gpu", "model=a100"):
+        page = fleet.get(f"/free?{query}")
+        assert words(panel(page, "owners")).endswith("campus ann 3 0")
+        assert "that match the filter" in words(page)
+
+
+def test_a_figure_of_now_leads_to_the_same_figure(fleet):
+    page = fleet.get("/?since=30d")
+    assert link(panel(page, "groups"), "gpu") == "/nodes?group=gpu&in=campus"
+    assert "Requested 3 " in words(fleet.get("/nodes?group=gpu&in=campus"))
+    assert link(page, "Open the ledger") == "/ledger?since=30d"
+    assert '<a href="#sick">1</a>' in page.text
+
+
+@pytest.mark.parametrize(
+    ("path", "target"),
+    [
+        ("/nodes?node=a1&in=campus&since=1h", "/nodes?since=1h&cluster=cloud"),
+        ("/card?card=a1/0", "/nodes?cluster=cloud"),
+        ("/job?id=101", "/workloads?cluster=cloud"),
+        ("/free?partition=gpu&model=h100", "/free?model=h100&cluster=cloud"),
+    ],
+)
+def test_another_cluster_gets_its_list(fleet, path, target):
+    assert link(fleet.get(path), "cloud") == target
+    assert fleet.get(target).status_code == 200
+
+
+def test_a_nodes_page_shows_its_stranded_cards(serve, tmp_path):
+    full = slurm_text.node(used="gpu:a100:1(IDX:0)", CPUAlloc=16)
+    (tmp_path / "nodes").write_text(full)
+    site = serve(CONFIG, **{"from": (str(tmp_path / "nodes"),)})
+    parts = re.findall(r'data-load="\.(.*?)"', site.get("/nodes?node=n1", headers=ADMIN).text)
+    assert "Stranded 3 " in words(site.get(parts[0].replace("&amp;", "&"), headers=ADMIN))
+
+
+def test_a_filter_keeps_the_order_and_the_search(fleet):
+    sent = dict(filled_in(fleet.get("/workloads?table=workloads&sort=-name&search=ml")))
+    page = fleet.get("/workloads", params=sent | {"scheduled-by": "default-scheduler"})
+    assert re.findall(r"\b(chat|rare|tune|bash)\b", words(panel(page, "workloads"))) == [
+        *("tune", "rare", "chat")
+    ]
+    assert "2 workloads hold 3 GPUs" in words(fleet.get("/workloads?scheduled-by=slurm"))
+
+
+def test_an_order_that_the_next_report_lacks_is_dropped(fleet):
+    assert fleet.get("/workloads?table=none&sort=none").status_code == 200
+    assert fleet.get("/api/v1/workloads?sort=none").status_code == 400
+
+
+def test_my_jobs_begins_with_the_waste_and_the_first_change(fleet):
+    text = words(fleet.get("/mine"))
+    # 101: 2 cards, at 80% for 12 hours and at 0 for 60. 103: one card at 0 for 12 hours.
+    assert "2 jobs held 156 GPU-hours, and left 137 unused" in text
+    assert "Change this first: 101 bash It left 125 of its 144 GPU-hours unused. Save your" in text
+
+
+@pytest.mark.parametrize(
+    ("name", "advice", "saving", "command"),
+    [
+        ("101", "Stop it", "48 GPU-hours (96.00 USD)", "scancel 101"),
+        (
+            *("ml/Deployment/chat", "Scale it to 0", "24 GPU-hours (72.00 USD)"),
+            "kubectl -n ml scale deployment/chat --replicas=0",
+        ),
+    ],
+)
+def test_a_workload_idle_for_days_is_told_so_first(fleet, name, advice, saving, command):
+    page = fleet.get("/job", params={"id": name})
+    said = words(panel(page, "idle"))
+    assert re.search(f"{advice}: its GPUs have done nothing for (2d 1[12]h|3d)", said)
+    assert f"That saves {saving} a day. {command} Copy" in said
+    assert page.text.index('id="idle"') < page.text.index('class="row figures"')
+
+
+@pytest.mark.parametrize(
+    "query", ["id=103", "id=ml/tune", "id=ml/Deployment/rare", "id=101&until=1h"]
+)
+def test_young_working_rarely_asked_and_past_workloads_are_not(fleet, query):
+    assert 'id="idle"' not in fleet.get(f"/job?{query}").raise_for_status().text
+
+
+@pytest.mark.parametrize("path", ["job", "advice"])
+def test_a_window_in_which_it_did_not_run_is_said(fleet, path):
+    page = fleet.get(f"/{path}?id=102&since=1h")
+    assert "It did not run in this window" in words(page)
+    assert "no GPU" not in words(page)
+    assert 'data-load="./advice' not in page.text
+
+
+def test_why_a_rule_did_not_fire_is_a_sentence(fleet):
+    page = fleet.get("/why?id=102")
+    verdicts = words(panel(page, "verdicts"))
+    assert "its busiest GPU's utilisation, 10%, is above the rule's 1%" in verdicts
+    assert not re.search(r"[a-z]_[a-z]|[<>]=", verdicts)
+    assert "its peak of GPU memory, 4 GiB, is at most the rule's 10 GiB yes" in words(page)
+
+
+def test_the_backtest_form_offers_the_rules_settings(fleet):
+    page = fleet.get(link(fleet.get("/backtest?for=hung-job"), "gpu-model-too-powerful"))
+    assert re.search(r'name="try.gpu_util_threshold" value="" placeholder="20"', page.text)
+    ours = fleet.get("/backtest?for=idle-interactive-job").text  # The config does not set this one.
+    assert 'name="try.util_thres" value="" placeholder="1"' in ours
+    sent = dict(filled_in(page, "settings")) | {"try.gpu_util_threshold": "5, 12"}
+    page = fleet.get("/backtest", params=sent)
+    assert all(f"gpu_util_threshold={each}" in words(page) for each in (5, 12))
+    assert dict(filled_in(page, "settings")) == sent
+
+
+@pytest.mark.parametrize(
+    ("path", "typed", "error"),
+    [
+        ("rightsize", {"model": "a100", "util": "much"}, "Utilisation: 'much' is not a number"),
+        ("rightsize", {"model": "a100"}, "needs all of “Model”, “Utilisation” and “Peak memory”"),
+        ("rightsize", {"id": "999"}, "ID: '999' is not known"),
+        ("free", {"fit": "lots"}, "Request: 'lots' is not understood"),
+    ],
+)
+def test_a_mistake_gets_the_form_back(fleet, path, typed, error):
+    page = fleet.get(f"/{path}", params=typed)
+    assert error in words(page)
+    assert typed.items() <= dict(filled_in(page)).items()
+
+
+def test_a_collector_that_cannot_read_is_on_every_page(serve, tmp_path):
+    work = job(1, 0, 30)
+    world, store = World([work], readings(work, 50, end=2)), str(tmp_path / "store.db")
+    world.collect(store, at=1)
+    assert "collector could not" not in serve(CONFIG, store=store).get("/", headers=ADMIN).text
+
+    def down(self):
+        world.remarks.problem("telemetry", "Cannot reach http://secret-host:9090.")
+
+    world.telemetry = down
+    world.collect(store, at=2)
+    site = serve(CONFIG, store=store)
+    for path in ("free", "status", "audit", "search", "nonsense"):
+        text = site.get(f"/{path}", headers=ADMIN).text
+        assert "the collector could not read all of telemetry" in text
+        assert "secret-host" in text
+    text = site.get("/free", headers=as_user("annika")).text
+    assert ("collector could not" in text, "secret-host" in text) == (True, False)
+
+
+def test_alerts_lead_to_owners_cards_and_named_jobs(fleet):
+    page = fleet.get("/alerts")
+    owner = fleet.get(link(panel(page, "owners"), "bob"))
+    assert "Workloads of bob" in words(owner)
+    assert "fold-proteins" in words(panel(page, "findings"))
+    assert "XID 48" in words(fleet.get(link(panel(page, "findings"), "k2/0")).raise_for_status())
+    assert "(operators)</a>" not in page.text
+
+
+def test_severity_sorts_by_gravity(fleet):
+    def order(sort):
+        reply = fleet.get(f"/api/v1/health?sort={sort}").json()
+        return list(dict.fromkeys(row["status"] for row in reply["tables"]["checks"]["rows"]))
+
+    gravest_first = order("status")
+    assert (gravest_first[0], gravest_first[-1]) == ("critical", "ok")
+    assert gravest_first.index("warning") < gravest_first.index("ok")
+    assert order("-status") == gravest_first[::-1]
+
+
+def test_a_bad_token_and_an_ended_session_are_said(serve):
+    site = serve()
+    assert 'role="alert"' not in site.get("/free").text
+    assert "That token is not known" in site.get("/free?token=guess").text
+    site.get(f"/free?token={site.server.authenticator.one_off}")
+    site.server.authenticator.one_off = "another"
+    assert "Your session has ended" in site.get("/free").text
+
+
+def test_a_past_fault_opens_though_its_card_is_gone(fleet):
+    for path in (link(fleet.get("/health?nodelist=a2"), "0"), "/card?card=a2/0"):
+        assert "XID 48" in words(panel(fleet.get(path), "faults"))
+
+
+def test_a_node_that_has_left_still_has_its_page(serve, tmp_path):
+    world, store = World([job(7, 0, 1, on="n2")]), str(tmp_path / "store.db")
+    world.collect(store, at=2)
+    world.nodes = [node("n1")]
+    world.collect(store, at=30)
+    site = serve(CONFIG, store=store)
+    page = site.get("/nodes?node=n2", headers=ADMIN, follow_redirects=True)
+    assert "a100 · gone" in words(page)
+    mistyped = site.get("/nodes?node=n22", headers=ADMIN, follow_redirects=True)
+    assert "Did you mean" in words(mistyped)
