@@ -2,6 +2,7 @@
 
 import html
 import re
+from pathlib import Path
 
 import pytest
 
@@ -9,7 +10,9 @@ from gputally.web.sitemap import PAGES
 from tests.labs.web import as_user
 from tests.web.reading import link, main_of, words
 
-OPTION = re.compile(r"(?<![\w-])(--[a-z][\w-]*|-[a-z]\b)")
+SURFACE = (Path(__file__).parents[1] / "promises/surface.txt").read_text()
+OURS = set(re.findall(r" (--?[a-z][\w-]*)", SURFACE))  # Other programs' options may be named.
+OPTION = re.compile(rf"(?<![\w-])({'|'.join(OURS)})(?![\w-])")
 OF_SLURM = re.compile(
     r"(?i)\b(slurm|partitions?(?! nothing)|accounts?|sbatch|scancel|sacct|scontrol|gres)\b"
 )
