@@ -12,7 +12,11 @@ from gputally.dispatch.answer import answer
 from gputally.dispatch.config import read_config
 from gputally.reports.request import Option
 from gputally.reports.workloads.request import WorkloadsRequest
-from tests.labs.kube import GPU, features, node, pod
+from gputally.sources.kubernetes.access.api import Api
+from gputally.sources.kubernetes.access.kubeconfig import Kubeconfig
+from gputally.sources.kubernetes.prometheus_services import ProxiedService, prometheus_services
+from gputally.sources.kubernetes.settings import KubernetesSettings
+from tests.labs.kube import GPU, features, node, pod, thing
 from tests.labs.nvml import Gpu
 from tests.labs.prometheus import Exporter, Prometheus, VictoriaMetrics, card, series
 from tests.labs.support import wait_until
@@ -101,6 +105,35 @@ def test_of_several_the_one_with_most_gpu_series_is_chosen(cluster, ask, main, t
     assert any("GPU series are also in a/vm." in note for note in found.json["notes"])
 
 
+def test_the_usual_charts_services_are_known_and_their_neighbours_are_not(kube, tmp_path):
+    name, part = "app.kubernetes.io/name", "app.kubernetes.io/component"
+    services = {
+        "chart": ({name: "prometheus", part: "server"}, {"http": 80}),
+        "k8s": ({name: "prometheus", part: "prometheus"}, {"reloader-web": 8080, "web": 9090}),
+        "secure": ({"app": "rancher-monitoring-prometheus"}, {"https": 9091}),
+        "thanos": ({name: "thanos", part: "query"}, {"grpc": 10901, "http": 10902}),
+        "select": ({"app": "vmselect"}, {"http": 8481}),
+        "alertmanager": ({"app": "prometheus", "component": "alertmanager"}, {"http": 80}),
+        "exporter": ({name: "prometheus-node-exporter"}, {"metrics": 9100}),
+        "store": ({name: "thanos", part: "storegateway"}, {"http": 10902}),
+    }
+    for service, (labels, ports) in services.items():
+        spec = {"clusterIP": "None", "ports": [{"name": n, "port": p} for n, p in ports.items()]}
+        kube.create(thing("v1", "Service", service, "monitoring", labels=labels, spec=spec))
+    token = kube.account("only-monitoring", {"": ["services"]}, "monitoring")
+    access = Kubeconfig([kube.write_config(tmp_path / "config", {"token": token})]).access("lab")
+    with Api(access, timeout=None, page_size=3) as api:
+        found = prometheus_services(api, KubernetesSettings())
+    assert [each.url.partition("/services/")[2] for each in found] == [
+        "select:8481/proxy/select/0/prometheus",
+        "thanos:10902/proxy",
+        "chart:80/proxy",
+        "k8s:9090/proxy",
+        "https:secure:9091/proxy",
+    ]
+    assert [ProxiedService.at(each.url) for each in found] == found
+
+
 def test_doctor_says_what_to_grant(cluster, ask, main, tmp_path, monkeypatch):
     cluster.expose(MAIN, main, STACK)
 
@@ -120,6 +153,9 @@ def test_doctor_says_what_to_grant(cluster, ask, main, tmp_path, monkeypatch):
         cluster.kubectl(*shlex.split(command))
     try:
         wait_until(lambda: util(ask("workloads")) == 12, "the role to count")
+        # For one node the request is so long that it is first sent as a POST, which is not granted.
+        narrow = ask("gpus", "-w", "n", "--cluster", "lab")
+        assert (narrow.status, len(narrow.rows("cards"))) == (0, 2)
     finally:
         cluster.kubectl("-n", "monitoring", "delete", "role,rolebinding", "gputally-prometheus")
 

@@ -139,7 +139,7 @@ def _chosen(data: Dataset, usable: list[_Probe]) -> PrometheusSearch:
 def _why_unusable(probes: list[_Probe]) -> PrometheusSearch:
     errors = [each.error for each in probes if each.error]
     if forbidden := [each for each in errors if isinstance(each, ProxyForbiddenError)]:
-        return _none(forbidden[0].cause, forbidden[0].remedy)
+        return _none(forbidden[0].cause, f"{forbidden[0].remedy} Or {_NAME_IT}")
     if errors:
         silent = some_of(str(each.service) for each in probes if each.error)
         return _none(f"Prometheus may be at {silent}, which gave no answer.", str(errors[0]))
