@@ -7,6 +7,7 @@
 exporters to scrape and flags. Outside pytest, use the classes as context managers.
 """
 
+import shutil
 import struct
 import subprocess
 import tempfile
@@ -102,6 +103,7 @@ class _Server:
 
     def __init__(self, flags=(), prefix="", host="127.0.0.1"):
         require(self.program)
+        self._path = shutil.which(self.program) or self.program  # A test may change PATH.
         self.host, self.port = host, free_port(host)
         self.url = f"http://{host}:{self.port}{prefix}"
         self._flags = list(flags)
@@ -125,7 +127,7 @@ class _Server:
     def start(self):
         """Also after `stop`, with the same port and data."""
         with (self.folder / "log").open("ab") as log:
-            command = [self.program, *self._arguments(), *self._flags]
+            command = [self._path, *self._arguments(), *self._flags]
             self._process = subprocess.Popen(command, stdout=log, stderr=log)
         wait_until(self._ready, self.program, seconds=60)
 

@@ -1,6 +1,5 @@
 """What Alerts shows after a dry run, and after mail has gone through a real server."""
 
-import html
 import re
 
 import pytest
@@ -8,6 +7,7 @@ import pytest
 from tests import slurm_text
 from tests.labs.support import wait_until
 from tests.labs.web import CONFIG, as_user
+from tests.web.reading import panel, words
 
 
 @pytest.fixture
@@ -21,10 +21,10 @@ def mailing(serve, ask, smtp, tmp_path):
 
 def rows(site, path, table, user="root"):
     """As the text that a reader sees."""
-    page = site.get(path, headers=as_user(user)).text
-    section = page.partition(f'id="{table}"')[2].partition("</section>")[0]
-    lines = section.partition("<tbody>")[2].partition("</tbody>")[0].split("</tr>")[:-1]
-    return [" ".join(html.unescape(re.sub("<[^>]+>", " ", each)).split()) for each in lines]
+    page = site.get(path, headers=as_user(user))
+    assert page.status_code == 200
+    body = panel(page, table).partition("<tbody>")[2] if f'id="{table}"' in page.text else ""
+    return list(map(words, body.partition("</tbody>")[0].split("<tr>")[1:]))
 
 
 def statuses(site):

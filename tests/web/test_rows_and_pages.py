@@ -32,6 +32,7 @@ LISTS = [
         ]
     ),
     (f"nodes?node=k1&{PART}", "workloads", "job?", "job", OF_RUNS),
+    (f"?{PART}", "groups", "nodes?group=", "nodes", OF_NODES),
     ("gpus?", "cards", "card?", "card", OF_CARDS),
     (f"ledger?by=group&{PART}", "ledger", "workloads?", "workloads", HOURS),
     (f"ledger?by=pool&{PART}", "ledger", "workloads?", "workloads", HOURS),
@@ -72,7 +73,7 @@ def linked_rows(pages, path, table, start):
     """Each row that links to a page of that kind, with the tables of that page."""
     text, tables = opened(pages, f"{path}&table={table}")
     section = text.partition(f'id="{table}"')[2].partition("<tbody>")[2].partition("</tbody>")[0]
-    for line, row in zip(section.split("<tr")[1:], tables[table]["rows"], strict=True):
+    for line, row in zip(section.split("<tr>")[1:], tables[table]["rows"], strict=True):
         if found := links_in(line, start):
             yield row, opened(pages, found[0])[1]
 
@@ -89,6 +90,13 @@ def test_a_row_equals_its_own_page(pages, path, table, start, own_table, figures
         own = tables[own_table]["total"] or tables[own_table]["rows"][0]
         listed, paged = ({name: each[name] for name in figures.split()} for each in (row, own))
         assert listed == pytest.approx(paged, abs=1e-5), row
+
+
+def test_every_finding_of_alerts_opens(pages):
+    text = pages.get("/alerts?table=findings").text
+    links = {*links_in(text, "job?"), *links_in(text, "card?")}
+    assert {each.partition("?")[0] for each in links} == {"job", "card"}
+    assert [each for each in links if pages.get(f"/{each}").status_code != 200] == []
 
 
 def test_a_fault_is_on_its_cards_page(pages):

@@ -92,6 +92,15 @@ def test_workloads_shows_use_with_only_a_kubeconfig(cluster, ask, main):
     assert util(ask("workloads", config="kubernetes: {find-prometheus: false}")) is None
 
 
+def test_model_servers_are_read_from_it_too(cluster, ask, main):
+    cluster.expose(MAIN, main, STACK)
+    start = time.time() // 1 - 1500
+    tokens = [0] * 10 + [500] * 10 + [700] * 60
+    main.load([series("vllm:generation_tokens_total", POD | {"model_name": "m"}, start, tokens)])
+    [row] = ask("inference", "--since", "30m").rows("servers")
+    assert (row["id"], row["output_tokens"]) == ("ml/Pod/train", 700)
+
+
 def test_of_several_the_one_with_most_gpu_series_is_chosen(cluster, ask, main, team):
     with Exporter("<html>", host=main.host) as other:
         cluster.expose("a/vm", team, {"app.kubernetes.io/name": "vmsingle"}, 8429, "http")
