@@ -25,6 +25,7 @@ def three_days():
     a2 = Node("a2", SLURM, "old", "a100", 1, gaps=[(at(7), inf)])
     k2 = Node("k2", KUBERNETES, "train", "h100", 1)
     a2.devices[0].xid = k2.devices[0].xid = at(5), 48
+    k1.gaps = [(0, at(6))]
     ml = {"owner": "dan", "group": "ml"}
 
     def until_hour_12(device, time):

@@ -88,9 +88,14 @@ def test_my_jobs_begins_with_the_waste_and_the_first_change(fleet):
 @pytest.mark.parametrize(
     ("name", "advice", "saving", "command"),
     [
-        ("101", "Stop it", "48 GPU-hours (96.00 USD)", "scancel 101"),
         (
-            *("ml/Deployment/chat", "Scale it to 0", "24 GPU-hours (72.00 USD)"),
+            "101",
+            "Stop it: its GPUs have done nothing for 2d 1[12]h",
+            "48 GPU-hours (96.00 USD)",
+            "scancel 101",
+        ),
+        (
+            *("ml/Deployment/chat", "Scale it to 0: .* for 2d 1[78]h", "24 GPU-hours (72.00 USD)"),
             "kubectl -n ml scale deployment/chat --replicas=0",
         ),
     ],
@@ -98,7 +103,9 @@ def test_my_jobs_begins_with_the_waste_and_the_first_change(fleet):
 def test_a_workload_idle_for_days_is_told_so_first(fleet, name, advice, saving, command):
     page = fleet.get("/job", params={"id": name})
     said = words(panel(page, "idle"))
-    assert re.search(f"{advice}: its GPUs have done nothing for (2d 1[12]h|3d)", said)
+    assert re.search(
+        advice, said
+    )  # Of the 72 hours, 101 worked in 12, and 6 of chat's are unmeasured.
     assert f"That saves {saving} a day. {command} Copy" in said
     assert page.text.index('id="idle"') < page.text.index('class="row figures"')
 

@@ -188,13 +188,19 @@ class Fit:
 
     def _with_less(self) -> Iterator[Row]:
         request = self._request
-        never = not any(verdict.ever for verdict in self._verdicts)  # Any that fits is then a help.
+        never = not any(verdict.ever for verdict in self._verdicts)
         for verdict in self._verdicts:
             if _is_of_parts(verdict):
                 continue
             found = dict.fromkeys(each for _, each in smaller_requests(verdict.option, request))
             nearest_first = sorted(found, key=lambda each: -math.prod(_parts(request, each)))
-            for smaller in (each for each in nearest_first if never or _is_near(request, each)):
+            # Where it can never start, any size that leaves its time limit is a help.
+            of_use = (
+                each
+                for each in nearest_first
+                if _is_near(request, each) or (never and each.seconds == request.seconds)
+            )
+            for smaller in of_use:
                 slowdown = request.gpus / smaller.gpus
                 # With fewer GPUs the same work needs a longer limit, which may not fit.
                 is_cut = smaller.seconds != request.seconds

@@ -65,6 +65,8 @@ def _idle_seconds(line: Row, most_cards: float) -> float:
         reversed(list(steps)),
     )
     measured = [pct for _, _, pct in quiet]
+    while measured and measured[-1] < FULL_COVERAGE_PCT:  # It may have worked until readings began.
+        measured.pop()
     if not measured or min(measured[0], sum(measured) / len(measured)) < FULL_COVERAGE_PCT:
         return 0
     return float(len(measured) * (line["until"] - line["from"]) / len(line["used_series"]))
