@@ -42,11 +42,10 @@ def test_a_small_job_is_sent_to_the_smallest_slice(advise):
     assert 0 <= hours - 12 * row["slowdown_high"] < 0.25
 
 
-@pytest.mark.parametrize(("term", "per_hour"), [("owner", 5), ("group", 0)])
-def test_a_saving_is_at_the_price_that_its_holder_pays(advise, term, per_hour):
-    whose = only(advise(job(1)))[term]
-    own = f"price-overrides: [{{{term}: {whose}, per-hour: {per_hour}}}, {{qos: x, per-hour: 9}}]"
-    row = only(advise(job(1), config=PRICES + own))
+@pytest.mark.parametrize(("qos", "per_hour"), [("normal", 5), ("scavenger", 0)])
+def test_a_saving_is_at_the_price_that_its_holder_pays(advise, qos, per_hour):
+    own = "price-overrides: [{owner: ann, per-hour: 5}, {qos: scavenger, per-hour: 0}]"
+    row = only(advise(job(1, more={"QOS": qos, "User": "ann"}), config=PRICES + own))
     assert row["saved_cost"] == pytest.approx(per_hour * 10 * (1 - ON_1G / 7))
 
 
