@@ -186,6 +186,7 @@ def test_alerts_lead_to_owners_cards_and_named_jobs(fleet):
     assert "fold-proteins" in words(panel(page, "findings"))
     assert "XID 48" in words(fleet.get(link(panel(page, "findings"), "k2/0")).raise_for_status())
     assert "(operators)</a>" not in page.text
+    assert "102 fold-proteins" in words(fleet.get("/rightsize?table=not_advised"))
 
 
 def test_severity_sorts_by_gravity(fleet):

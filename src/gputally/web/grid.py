@@ -25,12 +25,13 @@ _OF_WORKLOADS = {
     "scheduler": ("sharing",),
     "util_pct": ("figures_of",),
 }
+_OF_NODES = {"model": ("instance_type",), "mem_used_gib": ("mem_requested_gib",)}
+_OF_OTHERS = {"id": ("name",)}
 _BENEATH: dict[str, dict[str, tuple[str, ...]]] = {
     **dict.fromkeys(("workloads", "containers", "waiting"), _OF_WORKLOADS),
     "conditions": {"rule": ("id",)},
-    "findings": {"id": ("name",)},
-    "groups": {"group": ("cluster",), "model": ("instance_type",)},
-    "nodes": {"node": ("cluster",), "model": ("instance_type",)},
+    "groups": {"group": ("cluster",), **_OF_NODES},
+    "nodes": {"node": ("cluster",), **_OF_NODES},
     "advice": {"id": ("name", "owner"), "target": ("current",)},
 }
 _METERED = ("util_pct", "cpu_util_pct")
@@ -86,9 +87,11 @@ class Grid:
         self.first = (self.page - 1) * size
         self.rows = table.rows[self.first : self.first + size]
         shown = {each.name: each for each in cells.shown_columns(table, self.rows)}
+        if "id" in shown:  # A job's number alone says little, and a page has room for its name.
+            shown |= {each.name: each for each in table.columns if each.name == "name"}
         self._beneath = {
             name: [shown.pop(each) for each in lesser if each in shown]
-            for name, lesser in _BENEATH.get(table.name, {}).items()
+            for name, lesser in _BENEATH.get(table.name, _OF_OTHERS).items()
             if name in shown
         }
         self.columns = [each for each in shown.values() if each.kind is not Kind.CODE]
@@ -128,6 +131,8 @@ class Grid:
             texts = {c.name: cells.cell_text(c, row) for c in self._beneath.get(column.name, ())}
             if "/" in texts.get("id", ""):  # It only repeats the group, the kind and the name.
                 del texts["id"]
+            if "/" in (row.get("id") or "") and column.name == "id":
+                texts.pop("name", None)
             if texts.get("figures_of") == "own":
                 del texts["figures_of"]
             return " · ".join(filter(None, texts.values()))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from msgspec.structs import replace
+from starlette.concurrency import run_in_threadpool
 
 from gputally.dataset.names import is_job_number
 from gputally.model.hostlist import natural_key
@@ -43,6 +44,14 @@ class Search:
 
     async def report(self) -> Report:
         report = await self._service.report(self._viewer, "workloads", self._scope, stale=True)
+        hardware = await self._tables("nodes")
+        cards = (await self._tables("gpus")).get("cards") if _CARD.search(self._text) else None
+        tables = await run_in_threadpool(self._found, report, hardware, cards)
+        return replace(report, tables=tables, main_table="workloads", headline=None, notes=[])
+
+    def _found(
+        self, report: Report, hardware: dict[str, Table], cards: Table | None
+    ) -> list[Table]:
         own = {table.name: table for table in report.tables}
         workloads = self._matching(own["workloads"], _OF_WORKLOADS[:3], _OF_WORKLOADS + _FIGURES)
         workloads.rows = _newest_first(workloads)
@@ -50,14 +59,13 @@ class Search:
         tables = [
             self._names(role, own["workloads"], own["waiting"]) for role in ("owner", "group")
         ]
-        if hardware := await self._tables("nodes"):
+        if hardware:
             shown = ("cluster", "model", "state", "gpus", "requested")
             tables.append(self._matching(hardware["groups"], ("group",), ("group", *shown)))
             tables.append(self._matching(hardware["nodes"], ("node",), ("node", *shown)))
-        if _CARD.search(self._text) and (cards := (await self._tables("gpus")).get("cards")):
+        if cards:
             tables.append(self._cards(cards))
-        tables += [workloads, waiting]
-        return replace(report, tables=tables, main_table="workloads", headline=None, notes=[])
+        return [*tables, workloads, waiting]
 
     async def _tables(self, name: str, *asked: tuple[str, str]) -> dict[str, Table]:
         """Of a report about now. Empty if it has nothing for this viewer."""
