@@ -129,7 +129,7 @@ def test_a_month_with_a_gap_is_closed_only_if_forced_and_made_up_for_later(bill)
     site.into("s.db", since=24, at=JUNE + 1)
     assert bill("s.db", 5).rows("period")[0]["collected_pct"] == pytest.approx(100 * 2 / 31)
     refused = bill("s.db", 5, "--close")
-    assert "lack the runs of 2026-05-01T00:00:00Z to 2026-05-30T00:00:00Z" in refused.stderr
+    assert "missing from 2026-05-01 00:00 to 2026-05-30 00:00" in refused.stderr
     assert bill("s.db", 5, "--close", "--force").total("lines")["cost"] == 2 * (1 + 10 + 8)
     site.into("s.db", since=-1)
     assert sum(each[-1] for each in corrections(bill("s.db", 6))) == 134 - 38
@@ -189,7 +189,7 @@ def test_several_clusters_are_closed_together(bill, ask, store):
     beta = Site("beta")
     beta.into(store, since=MAY, at=JUNE - 24)
     assert "the whole store" in bill(store, 5, "--close", "--cluster", "alpha").stderr
-    assert "beta may lack the runs of 2026-05-31" in bill(store, 5, "--close").stderr
+    assert "beta may be missing from 2026-05-31" in bill(store, 5, "--close").stderr
     assert bill(store, 5).rows("period")[0]["collected_pct"] == pytest.approx(100 * 61 / 62)
     retired = PRICES + "statements: {retired-clusters: beta}"
     assert bill(store, 5, "--close", config=retired).total("lines")["cost"] == 134 + 118

@@ -144,7 +144,7 @@ def test_kubernetes(postgres, kube, site, smtp):
     for store in stores:
         site.collect(store, *cluster)
         # Nobody was watching in May, so a pod that has since been deleted would be missing.
-        assert "may lack the runs of 2026-05-01" in site.bill(store, 5, "--close").stderr
+        assert "may be missing from 2026-05-01" in site.bill(store, 5, "--close").stderr
         may = site.bill(store, 5, "--close", "--force", "--send")
         assert lines(may, "group", "kind", "held_hours", "cost") == expected
     assert smtp.recipients == ["nina@example.org"] * len(stores)

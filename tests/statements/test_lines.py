@@ -56,6 +56,8 @@ def test_one_group_has_the_lines_that_it_has_among_all(bill, store, tmp_path):
 
 def test_the_month_is_the_last_one_by_default(ask, store):
     assert ask("statement", "--store", store).rows("period")[0]["month"] == "2026-07"
+    under_way = ask("statement", "--month", "this-month", "--store", store)
+    assert under_way.rows("period")[0]["month"] == "2026-08"
 
 
 def test_a_new_price_within_the_month_gives_a_line_for_each_rate(bill, store):
@@ -155,7 +157,7 @@ def test_the_three_changes_that_would_save_most(bill):
         ("bio", "cat", 8, "Give"),
         ("physics", "eve", 39.2, "Give"),
         ("physics", "ann", 30, "Ask"),
-        ("physics", "dan", 16, "Keep"),
+        ("physics", "dan", 16, "Look"),
     ]
 
 

@@ -33,6 +33,7 @@ _BENEATH: dict[str, dict[str, tuple[str, ...]]] = {
     "groups": {"group": ("cluster",), **_OF_NODES},
     "nodes": {"node": ("cluster",), **_OF_NODES},
     "advice": {"id": ("name", "owner"), "target": ("current",)},
+    "lines": {"group": ("cluster",), "kind": ("corrects", "charge"), "rate": ("prices",)},
 }
 _METERED = ("util_pct", "cpu_util_pct")
 # In pixels: a table's room on a screen of 1280, and what its parts take in a wide font.

@@ -12,7 +12,7 @@ MOST = 3
 _BY_USE = (
     (0.05, "Give GPUs back when they are idle."),
     (0.5, "Ask for fewer or smaller GPUs."),
-    (0.9, "Keep the GPUs fed: look at data loading and batch size."),
+    (0.9, "Look at data loading and batch size."),
 )
 _HUNG = "Stop jobs that hang sooner."
 

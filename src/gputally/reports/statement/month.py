@@ -21,21 +21,19 @@ from gputally.model.statement import (
     month_at,
     month_window,
 )
-from gputally.model.window import Window, iso_utc
+from gputally.model.window import Window
 from gputally.reports.statement.corrections import closed_before, corrections
 from gputally.reports.statement.lines import credits_for, in_order, month_lines, round_costs
 
 
 def chosen_month(data: Dataset, asked: str | None) -> str:
     """By default the last one or, in a store that began later, the one under way."""
-    if asked is None:
-        current = month_at(data.calendar, data.now)
-        began = month_window(data.calendar, current).start
-        return (
-            current
-            if data.collected and data.collected.start >= began
-            else month_after(current, -1)
-        )
+    current = month_at(data.calendar, data.now)
+    is_new = data.collected and month_at(data.calendar, data.collected.start) == current
+    if asked == "this-month" or (asked is None and is_new):
+        return current
+    if asked is None or asked == "last-month":
+        return month_after(current, -1)
     if month_window(data.calendar, checked_month(asked)).start >= max(data.now, time.time()):
         raise UsageError(f"--month: {asked} has not begun. Name an earlier one.")
     return asked
@@ -92,10 +90,10 @@ class _Draft:
         for cluster in missing:
             # What lies ahead is no gap in the collection.
             if gaps := [each for each in account.gaps[cluster] if not self._is_ahead(each)]:
-                first, more = gaps[0], f", and of {len(gaps) - 1} more gaps" * (len(gaps) > 1)
+                start, end = map(account.calendar.local, (gaps[0].start, gaps[0].end))
                 yield (
-                    f"{cluster or 'The cluster'} may lack the runs of {iso_utc(first.start)} to "
-                    f"{iso_utc(first.end)}{more}."
+                    f"Runs{f' on {cluster}' if cluster else ''} may be missing from "
+                    f"{start:%F %R} to {end:%F %R}{', and later too' * (len(gaps) > 1)}."
                 )
         if account.hides_runs:
             yield "Not everybody's runs could be read."

@@ -75,7 +75,7 @@ def _headline(period: Row, total: Row, groups: int) -> str:
     text += f"\n{math.floor(10 * period['collected_pct']) / 10:g}% of the month was collected. "
     if period["closed_at"] is None:
         return f"{text}It is open, and may still change."
-    closed = f"{iso_utc(period['closed_at'])} by {period['closed_by']}"
+    closed = f"on {iso_utc(period['closed_at'])[:10]} by {period['closed_by']}"
     return f"{text}Issued by {period['issuer']}; closed {closed}."
 
 
@@ -90,7 +90,7 @@ def _notes(statement: Statement) -> Iterator[str]:
         total = sums([line for line in statement.lines if line.item.month != statement.month])
         yield (
             f"Corrections come to {money_text(total['cost'] or 0, statement.currency)}: records, "
-            "prices or owners of a closed month have changed since."
+            "prices or settings have changed since the closing."
         )
     if not has_iso_currency(statement):
         yield "The table focus is empty: FOCUS needs a currency's code, such as EUR."

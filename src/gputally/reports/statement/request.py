@@ -14,7 +14,7 @@ class StatementRequest(Request, frozen=True):
     gputally statement --month 2026-11 --group physics -o html > physics.html
     """
 
-    month: Annotated[str | None, Option("The last one by default.", "YYYY-MM")] = None
+    month: Annotated[str | None, Option("Or this-month; last-month by default.", "YYYY-MM")] = None
     group: Annotated[Names, Option("Only this account's or namespace's.", "NAME")] = ()
 
     @property

@@ -58,6 +58,7 @@ def statement_tables(statement: Statement) -> list[Table]:
     )
     items = [line.item for line in lines]
     has_kinds = any(item.charge is not Charge.USAGE or item.month != month for item in items)
+    corrects_more_than_usage = any(i.charge is not Charge.USAGE and i.month != month for i in items)
     detailed = Table(
         name="lines",
         title="Lines",
@@ -68,11 +69,12 @@ def statement_tables(statement: Statement) -> list[Table]:
             Column("model"),
             Column("kind", shown=has_kinds),
             Column("corrects", optional=True),
+            Column("charge", label="For", shown=corrects_more_than_usage),
             *_HOURS,
             Column("rate", Kind.MONEY),
             *costs,
             Column("prices", shown=any(each.indicative for each in items), spare=2),
-            *(Column(name, shown=False) for name in ("charge", "currency", "month")),
+            *(Column(name, shown=False) for name in ("currency", "month")),
         ],
         rows=[_line_row(line, statement) for line in lines],
         total=total | currency,
@@ -86,8 +88,8 @@ def statement_tables(statement: Statement) -> list[Table]:
             Column("owner"),
             Column("model", spare=1),
             Column("used_pct", Kind.PERCENT, spare=3),
-            Column("saved_hours", Kind.DECIMAL, "Hours, at most", spare=2),
-            Column("saved_cost", Kind.MONEY, f"{statement.currency}, at most"),
+            Column("saved_hours", Kind.DECIMAL, "GPU-hours", spare=2),
+            Column("saved_cost", Kind.MONEY, "Saves up to"),
             Column("change", Kind.PROSE),
         ],
         rows=[row for own in by_group.values() for row in best_changes(own, month)],
@@ -113,7 +115,7 @@ def doubts_of(statement: Statement) -> list[str]:
     def models(lines: Iterable[StatementLine]) -> str:
         return ", ".join(sorted({line.item.model or "GPUs of no stated model" for line in lines}))
 
-    doubts = list(statement.doubts)
+    doubts = [f"At closing: {each}" if statement.closed_at else each for each in statement.doubts]
     if listed:
         cost = money_text(sums(listed)["cost"], statement.currency)
         doubts.append(f"{cost} rests on public clouds' list prices, for {models(listed)}.")
@@ -182,7 +184,7 @@ def _line_row(line: StatementLine, statement: Statement) -> Row:
         else "indicative"
         if item.indicative
         else "configured",
-        "charge": item.charge.value,
+        "charge": item.charge.value if corrects else None,
         "currency": statement.currency,
         "month": statement.month,
     }
