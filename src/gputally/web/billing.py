@@ -11,8 +11,8 @@ from gputally.web.admin_forms import actor_of, admins_form, carried_out
 from gputally.web.arrangement import Arrangement
 from gputally.web.layout import Layout
 from gputally.web.login import SEE_OTHER
-from gputally.web.pages import ReportView
 from gputally.web.refusal import BAD_REQUEST, Refusal
+from gputally.web.report_view import ReportView
 from gputally.web.service import ReportService
 from gputally.web.signin import Authenticator
 

@@ -104,7 +104,7 @@ class Links:
         return self.here(**alone, since=None, until=None, period=row["period"])
 
     def of_cell(self, table: Table, column: str, row: Row) -> str | None:
-        if column == "period" and self.path == "ledger":
+        if column == "period" and self.path == "ledger" and "period" in row:
             return self._period(row)
         value, cluster = row.get(column), row.get("cluster") or self.given.get("in")
         if value in (None, ""):
