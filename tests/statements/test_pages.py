@@ -100,9 +100,15 @@ def test_an_administrator_closes_and_mails_a_month(ask, serve, either_store, smt
 
 
 def test_the_page_closes_a_doubtful_month_only_if_told_to(serve, store):
+    add_namesake(store)
     client = serve(SERVE, store=store)
     form = form_on(client) | {"action": "close"}
     assert "list prices" in client.post(PAGE, data=form, headers=as_user("root")).text
     assert (
         client.post(PAGE, data=form | {"force": "on"}, headers=as_user("root")).status_code == 303
+    )
+    tables = client.get(f"/api/v1{PAGE}", headers=as_user("nina")).json()["tables"]
+    assert (tables["period"]["rows"][0]["status"], tables["lines"]["total"]["cost"]) == (
+        "closed",
+        14.7,
     )
