@@ -14,6 +14,7 @@ from gputally.collect.scrapes import Scrapes
 from gputally.collect.settings import CollectSettings
 from gputally.collect.writer import ClusterWriter
 from gputally.dataset.clusters import ClusterState, cluster_states_of, histories
+from gputally.model.autoscalers import KnowsAutoscalers
 from gputally.model.errors import SourceError
 from gputally.model.progress import Progress, silent
 from gputally.model.remarks import Remarks
@@ -440,6 +441,10 @@ class _Pass:
         since = self._wanted.start if again else reached - self._settings.late_samples
         with self._remarks.tolerating("prometheus"):
             servers.refresh(writer, feed, others, since, deadline)
+        seen = writer.cluster_state
+        is_due = writer.state.has_servers and not writer.is_behind
+        if is_due and seen and seen.snapshot and isinstance(seen.scheduler, KnowsAutoscalers):
+            writer.state.autoscalers = seen.scheduler.autoscalers(seen.name)
 
     def _finish(self, writer: ClusterWriter) -> None:
         cluster, state, before = writer.cluster, writer.state, self._before[writer]

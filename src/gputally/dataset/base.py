@@ -357,6 +357,10 @@ class Dataset(ABC):
     def server_hours(self, window: Window) -> pl.DataFrame | None:
         """model.serving's facts by the hour. None where there are none."""
 
+    def may_serve(self, runs: Sequence[Run], window: Window) -> bool:
+        """False if it is quickly found that no model server's metrics are of these runs."""
+        return True
+
     def holdings(self, window: Window, nodes: Sequence[str] = ()) -> list[Holding]:
         return self.facts(window, nodes=tuple(nodes), hours=False).holdings()
 

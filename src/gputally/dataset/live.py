@@ -130,6 +130,9 @@ class LiveDataset(Dataset):
 
         return live_server_hours(self.feed, window, self.remarks) if self.feed else None
 
+    def may_serve(self, runs: Sequence[Run], window: Window) -> bool:
+        return bool(self.feed and self.feed.may_serve(runs, window))
+
     def _facts(self, query: FactQuery) -> Facts:
         from gputally.dataset.live_facts import LiveFacts
 

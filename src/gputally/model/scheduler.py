@@ -11,6 +11,7 @@ from gputally.model.window import Window
 
 if TYPE_CHECKING:
     from gputally.model.advice import Change, NodeLayout
+    from gputally.model.autoscalers import Autoscaler, Scaling
     from gputally.model.checks import Check
     from gputally.model.pseudonyms import Pseudonyms
     from gputally.model.usage import Usage
@@ -120,6 +121,11 @@ class AdviceWriter(Protocol):
 
     def overlay(self, change: "Change") -> str | None:
         """The change as a patch for a tool that builds manifests, where there is one."""
+
+    def own_autoscaler(self, workload: str) -> "Autoscaler | None":
+        """For a kind of workload that scales itself."""
+
+    def scaling_text(self, change: "Scaling") -> str: ...
 
     def layout_text(self, layouts: Sequence["NodeLayout"]) -> str: ...
 

@@ -39,6 +39,11 @@ FACT_SCHEMA: dict[str, pl.DataType] = {
     **{f"{name}_{part}": pl.Float64() for name in GAUGES for part in ("sum", "count", "peak")},
     "most_running": pl.Float64(),  # In any one sample.
 }
+# For a run: its server's id, and the measured time since any replica of that had a request.
+PAUSE_SCHEMA: dict[str, pl.DataType] = {
+    **dict.fromkeys(("cluster", "id", "server"), pl.String()),
+    "idle_seconds": pl.Float64(),
+}
 
 
 class ServerSamples(Struct):

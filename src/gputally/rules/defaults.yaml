@@ -53,3 +53,7 @@ critical-gpu-health:
 # GPUs that read busy, while their power has fallen and stays flat. It needs telemetry.
 hung-job:
   hung_minutes: 30m
+
+# A model server that nobody calls. It needs the server's own metrics.
+unused-model-server:
+  idle_days: 2

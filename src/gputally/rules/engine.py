@@ -20,7 +20,7 @@ _SHARED_CARD = "it shares its card, and its own use of it is not known"
 _KEPT = ("row", "cluster", "owner", "group", "id", "gpu_hours")
 _ALWAYS = (*_KEPT, "gpus", "seconds", "missing", "whole_card", "mem_whole_card")
 _HUNG = "hung_minutes"  # With it come the other columns of a hang.
-_COSTLY = USAGE_COLUMNS | {_HUNG}
+_COSTLY = USAGE_COLUMNS | {_HUNG, "server", "idle_seconds"}
 _OF_THE_CARD = {"whole_card", "mem_whole_card"}
 # Every finding shows these, and a shared card's must not pass for the run's.
 _OWN_FIGURES = {
@@ -153,6 +153,8 @@ def _judge(plan: _Plan, history: History) -> Judgement:
     rule = plan.rule
 
     def with_figures(part: pl.DataFrame, names: Collection[str]) -> pl.DataFrame:
+        if seconds := rule.pause_seconds():
+            return history.with_pauses(part, seconds)
         if not plan.needs_figures:
             return history.with_hangs(part) if reads_hangs(rule) else part
         return history.with_figures(part, rule.look_back_seconds(), names)
@@ -209,6 +211,8 @@ class Explanation:
     def __init__(self, rule: Rule, history: History) -> None:
         measured = history.with_figures(history.frame, rule.look_back_seconds())
         measured = history.with_hangs(measured) if reads_hangs(rule) else measured
+        if seconds := rule.pause_seconds():
+            measured = history.with_pauses(measured, seconds)
         self._conditions = run_conditions(rule)
         self._results = measured.select("row", *_explaining(rule)).drop("row")
 

@@ -9,6 +9,7 @@ import polars as pl
 from gputally.model.hangs import HANG_SCHEMA
 from gputally.model.run_table import FIGURE_SCHEMA, usage_frame
 from gputally.model.runs import Run
+from gputally.model.serving import PAUSE_SCHEMA
 from gputally.model.usage import Usage, rests_on_summary
 from gputally.model.window import Window
 from gputally.rules.frame import GPU_HOURS, HOURS, IS_POD
@@ -63,6 +64,7 @@ class History:
         clip: bool = False,
         has_samples: bool = False,
         hangs: Callable[[Sequence[Run]], pl.DataFrame] | None = None,
+        pauses: Callable[[pl.Series, RunsAt, float], pl.DataFrame | None] | None = None,
     ) -> None:
         """`table` has RUN_SCHEMA, and FIGURE_SCHEMA too where figures are final already."""
         table = rule_frame(table, renamed_pools, window, clip=clip)
@@ -72,6 +74,7 @@ class History:
         self._has_samples = has_samples
         self._find_hangs = hangs or (lambda runs: pl.DataFrame(schema=HANG_SCHEMA).clear(len(runs)))
         self._hangs = pl.DataFrame(schema={"row": pl.UInt32} | HANG_SCHEMA)
+        self._find_pauses = pauses
         self._unchecked: set[int] = set()  # Rows whose figures rest on a summary alone.
         self._figures: dict[float | None, pl.DataFrame] = {}
         if "devices" in table.columns:
@@ -125,6 +128,12 @@ class History:
             found = self._find_hangs(self._runs_at(new["row"].to_list()))
             self._hangs = self._hangs.vstack(new.hstack(found))
         return part.join(self._hangs, on="row", how="left", maintain_order="left")
+
+    def with_pauses(self, part: pl.DataFrame, seconds: float) -> pl.DataFrame:
+        """`part` gets PAUSE_SCHEMA, as of the window's end, and for at least that long before."""
+        found = self._find_pauses and self._find_pauses(part["row"], self._runs_at, seconds)
+        found = pl.DataFrame(schema=PAUSE_SCHEMA) if found is None else found
+        return part.join(found, ["cluster", "id"], "left", nulls_equal=True, maintain_order="left")
 
     def with_figures(
         self,

@@ -112,6 +112,10 @@ class Rule(Reach, frozen=True, kw_only=True):
         """How much of a run's latest time its figures cover. Null: all of it."""
         return None
 
+    def pause_seconds(self) -> float | None:
+        """For a rule on model servers: the time without a request that it looks for."""
+        return None
+
     def stopper(self) -> "Rule | None":
         """The rule by which it stops jobs, if it does."""
         return None

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from gputally.model.autoscalers import Autoscaler
 from gputally.model.checks import Check
 from gputally.model.errors import SourceError
 from gputally.model.fleet import Snapshot
@@ -29,12 +30,16 @@ class StoredScheduler:
         self._store = store
         self._runs = {each.name: Runs(store, each) for each in clusters}
         self._unseen = next(filter(None, (each.state.unseen for each in clusters)), None)
+        self._autoscalers = {each.name: each.state.autoscalers for each in clusters}
         self._snapshots: list[Snapshot] | None = None
 
     def snapshots(self, *, check_access: bool = False, quotas: bool = False) -> list[Snapshot]:
         if self._snapshots is None:
             self._snapshots = [each for runs in self._runs.values() if (each := runs.snapshot())]
         return self._snapshots
+
+    def autoscalers(self, cluster: str | None) -> list[Autoscaler] | None:
+        return self._autoscalers.get(cluster)
 
     def history(self, query: RunQuery) -> list[Run]:
         if query.everybodys and self._unseen:

@@ -7,6 +7,7 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct, field
 
+from gputally.model.autoscalers import Autoscaler
 from gputally.model.calendar import Calendar, local_zone
 from gputally.model.errors import UsageError
 from gputally.model.remarks import Problem
@@ -50,6 +51,7 @@ class State(Struct, kw_only=True):
     hangs_until: float = 0  # Hangs are worked out up to here.
     servers_span: Window | None = None  # Model servers' samples are counted over this time.
     has_servers: bool = False  # There were some.
+    autoscalers: list[Autoscaler] | None = None  # As of the latest pass, if it has servers.
     format_1_span: Window | None = None  # Its losses were found under format 1, and stay as found.
     passed_at: float | None = None
     pass_seconds: float | None = None

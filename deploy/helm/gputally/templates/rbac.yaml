@@ -22,6 +22,7 @@ rules:
   - {apiGroups: [""], resources: [pods, nodes, namespaces, services, resourcequotas, events], verbs: [list]}
   - {apiGroups: [apps], resources: [replicasets, deployments, statefulsets, daemonsets], verbs: [list]}
   - {apiGroups: [batch], resources: [jobs, cronjobs], verbs: [list]}
+  - {apiGroups: [autoscaling], resources: [horizontalpodautoscalers], verbs: [list]}
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims, resourceslices], verbs: [list]}
   - {apiGroups: [kueue.x-k8s.io], resources: [workloads, clusterqueues, localqueues], verbs: [list]}
   - {apiGroups: [monitoring.coreos.com], resources: [prometheuses, servicemonitors, podmonitors], verbs: [list]}

@@ -7,6 +7,7 @@ import polars as pl
 
 from gputally.dataset.base import Dataset
 from gputally.dataset.run_rows import RunRows, unmeasured_rows
+from gputally.model.idle import MIN_COVERAGE_TO_JUDGE_PCT
 from gputally.model.run_table import run_table
 from gputally.model.runs import Phase, Run
 from gputally.model.scheduler import RunQuery
@@ -14,8 +15,9 @@ from gputally.model.units import counted
 from gputally.model.usage import Usage
 from gputally.model.window import Window
 from gputally.reports.alerts.hangs import hang_frame
+from gputally.reports.inference.servers import servers_among
 from gputally.rules.frame import IS_POD
-from gputally.rules.history import History
+from gputally.rules.history import History, RunsAt
 
 
 def history_of(data: Dataset, runs: Sequence[Run]) -> History:
@@ -69,7 +71,17 @@ def _history(data: Dataset, rows: RunRows, *, clip_start: bool, hosts: bool) -> 
         clip=clip_start,
         has_samples=data.telemetry is not None,
         hangs=partial(hang_frame, data),
+        pauses=partial(pauses, data),
     )
+
+
+def pauses(data: Dataset, rows: pl.Series, runs_at: RunsAt, seconds: float) -> pl.DataFrame | None:
+    """Over the window, or far enough back to find that many measured seconds."""
+    window = data.window or Window(0, data.now)
+    end = min(window.end, data.now)
+    start = max(0, min(window.start, end - 100 * seconds / MIN_COVERAGE_TO_JUDGE_PCT))
+    servers = servers_among(data, Window(start, end), rows, runs_at)
+    return servers.pauses if servers else None
 
 
 def usages(

@@ -14,7 +14,7 @@ from gputally.model.units import SECONDS_PER_DAY
 from gputally.model.window import Window
 from gputally.pipeline.replay_buffer import as_of
 from gputally.reports.alerts.entries import Policy
-from gputally.reports.alerts.evidence import usages
+from gputally.reports.alerts.evidence import pauses, usages
 from gputally.reports.alerts.exemptions import with_exemptions
 from gputally.reports.alerts.hangs import hang_frame
 from gputally.rules.engine import judge, measure_ended, reads_hangs, reads_hosts
@@ -82,6 +82,7 @@ class _HistoryAt(History):
             window=window,
             has_samples=data.telemetry is not None,
             hangs=partial(hang_frame, then, replayed=hangs),
+            pauses=partial(pauses, then),
         )
         self._whole = whole
         uncut = ~IS_POD | (pl.col("started_at") >= window.start)

@@ -7,7 +7,8 @@ import polars as pl
 from gputally.dataset.base import Dataset
 from gputally.model.facts import HOURS
 from gputally.model.idle import MIN_COVERAGE_TO_JUDGE_PCT
-from gputally.model.serving import ADDRESS, COUNTERS, GAUGES, PREFILL, known_sum
+from gputally.model.purpose import Purpose, purpose_of
+from gputally.model.serving import ADDRESS, COUNTERS, GAUGES, PAUSE_SCHEMA, PREFILL, known_sum
 from gputally.model.units import SECONDS_PER_HOUR
 from gputally.model.window import Window
 from gputally.reports.inference import sizing
@@ -17,18 +18,41 @@ from gputally.reports.inference.replicas import (
     with_openings,
     with_replicas,
 )
+from gputally.rules.history import RunsAt
 
 DELIVERED = ("requests", "input_tokens", "output_tokens")
 _PEAKS = [f"{name}_peak" for name in GAUGES]
 _SUMS = [f"{name}_{part}" for name in GAUGES for part in ("sum", "count")]
+_FEW_RUNS = 50
 _WHOLE = "whole"  # The role of a replica that is not only for prefill.
 
 
 def servers_of(data: Dataset, window: Window | None) -> "Servers | None":
     """None where no model server's metrics are known, which costs next to nothing."""
-    window = window or Window(0, data.now)
-    rows = data.server_hours(window)
-    return None if rows is None else Servers(data, window, rows)
+    window, known = window or Window(0, data.now), data.once(_by_window)
+    if window not in known:
+        rows = data.server_hours(window)
+        known[window] = None if rows is None else Servers(data, window, rows)
+    return known[window]
+
+
+def servers_among(
+    data: Dataset, window: Window | None, rows: pl.Series, runs_at: RunsAt
+) -> "Servers | None":
+    """As `servers_of`, but a question about a few batch jobs does not read every server."""
+    if data.telemetry is None and data.collected is None:
+        return None
+    if len(rows) <= _FEW_RUNS and window not in data.once(_by_window):
+        runs = runs_at(rows.to_list())
+        if Purpose.SERVING not in map(purpose_of, runs) and not (
+            runs and data.may_serve(runs, window or Window(0, data.now))
+        ):
+            return None
+    return servers_of(data, window)
+
+
+def _by_window(data: Dataset) -> "dict[Window, Servers | None]":
+    return {}
 
 
 class Servers:
@@ -144,6 +168,13 @@ class Servers:
             is_covered=100 * share >= MIN_COVERAGE_TO_JUDGE_PCT,
         )
         return sizing.with_needs(hours)
+
+    @property
+    def pauses(self) -> pl.DataFrame:
+        """PAUSE_SCHEMA, for each run of a server."""
+        servers = self.table.select("server", "idle_seconds")
+        runs = self._runs.join(servers, on="server").with_columns(server="workload")
+        return runs.select(*PAUSE_SCHEMA).unique(["cluster", "id"])
 
     @cached_property
     def costs(self) -> pl.DataFrame:

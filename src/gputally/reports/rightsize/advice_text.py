@@ -27,7 +27,9 @@ def sentences(advice: Advice, currency: str | None) -> str:
     need, choice = advice.need, advice.choice
     if choice is None:
         return f"No advice: {need.doubt}."
-    if advice.changes_gpus:
+    if advice.server:
+        said = [advice.server.said]
+    elif advice.changes_gpus:
         # --gres counts for each node.
         spread = f" ({choice.gpus} on each of {need.nodes:g} nodes)"
         spread = spread if choice.gpus and need.nodes > 1 else ""
@@ -60,6 +62,8 @@ def sentences(advice: Advice, currency: str | None) -> str:
 
 def change_in_brief(advice: Advice) -> str | None:
     choice = advice.choice
+    if advice.server and advice.server.scaling:
+        return f"Run {advice.target} in place of {advice.current}."
     if not (choice and choice.changes):
         return None
     if not advice.changes_gpus:
@@ -99,8 +103,8 @@ def _about_the_saving(advice: Advice, currency: str | None) -> list[str]:
     saved = " and ".join(text for amount, text in amounts if amount > 0)
     spent = " and ".join(text for amount, text in amounts if amount < 0)
     parts = [*([f"saved {saved}"] if saved else []), *([f"taken {spent} more"] if spent else [])]
-    runs = counted(advice.need.runs, "recent run")
-    return [f"Over its {runs} that would have {', and '.join(parts)}."] if parts else []
+    over = "the window" if advice.server else f"its {counted(advice.need.runs, 'recent run')}"
+    return [f"Over {over} that would have {', and '.join(parts)}."] if parts else []
 
 
 def label_of(advice: Advice) -> str:
@@ -120,7 +124,9 @@ def advice_for_mail(data: Dataset, runs: Sequence[Run], most: int = _MOST_IN_A_M
         text = f"{label_of(advice)}: {sentences(advice, _own_currency(advisors))}"
         blocks.append(textwrap.fill(" ".join(text.split()), _MAIL_WIDTH, break_on_hyphens=False))
         blocks += [advice.change] if advice.change else []
-    for system in {each.need.system for each in ranked[:most] if each.change}:
+    for system in {
+        each.need.system for each in ranked[:most] if each.choice and each.choice.changes
+    }:
         blocks.append(textwrap.fill(SYSTEMS[system].advice_writer().HOW_TO_APPLY, _MAIL_WIDTH))
     if len(ranked) > most or not ranked:
         blocks.append("For advice on any of the jobs, run: gputally rightsize ID")

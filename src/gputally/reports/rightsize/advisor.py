@@ -18,7 +18,7 @@ from gputally.model.scheduler import RunQuery
 from gputally.model.units import SECONDS_PER_DAY
 from gputally.model.window import Window
 from gputally.pipeline.advice_table import wants_gpus
-from gputally.reports.rightsize.choice import Chooser, Recommendation, hardware_now
+from gputally.reports.rightsize.choice import Chooser, Recommendation, hardware_now, trim_host
 from gputally.reports.rightsize.followed import MOVED_ON, NewestRequests
 from gputally.reports.rightsize.gpu_runs import GpuRuns, ready_hardware
 from gputally.reports.rightsize.needs import (
@@ -32,6 +32,8 @@ from gputally.reports.rightsize.needs import (
 )
 from gputally.reports.rightsize.offers import Market
 from gputally.reports.rightsize.predictor import FITTED, shortfall_of
+from gputally.reports.rightsize.scaling import ServerAdvice
+from gputally.reports.rightsize.servers import ServerAdvisor
 from gputally.sources.schedulers import SYSTEMS
 
 _KEY = ("cluster", "id", "container", "started_at")
@@ -47,6 +49,7 @@ class Advice(Struct, kw_only=True, gc=False):
     kustomize: str | None = None  # The same change, for those who keep their manifests in files.
     wait_seconds: float | None = None
     target_wait_seconds: float | None = None
+    server: ServerAdvice | None = None  # A model server's GPUs stay as they are.
 
     @property
     def changes_gpus(self) -> bool:
@@ -56,13 +59,15 @@ class Advice(Struct, kw_only=True, gc=False):
     def saved_gpu_hours(self) -> float:
         """In hours of physical cards, after the slowdown."""
         choice = self.choice
-        if choice is None:
-            return 0
+        if self.server or choice is None:
+            return self.server.saved_gpu_hours if self.server else 0
         after = choice.cards * choice.slowdown.likely
         return self.need.hours * ((self.need.cards or 0) - after)
 
     @property
     def saved_cost(self) -> float | None:
+        if self.server:
+            return self.server.saved_cost
         per_hour = self.choice.saved_per_hour if self.choice else None
         return None if per_hour is None else per_hour * self.need.hours
 
@@ -118,11 +123,16 @@ class Advisor:
         """
         table = source.measured(source.table.filter(_of_workloads_with(wanted)))
         newest = NewestRequests(table, source.without_gpus)
+        servers = ServerAdvisor(self.data, self.window, self.settings, table, source.runs_at)
+        self.used_list_prices |= servers.used_list_prices
         if table["on_summary"].any():
-            first = self._batches(table.filter(_of_workloads_with(pl.col("on_summary"))), newest)
+            on_summary = table.filter(_of_workloads_with(pl.col("on_summary")))
+            first = self._batches(on_summary, newest, servers)
             moved = {each.need.family for batch in first for each in batch if each.changes_gpus}
             table = source.checked(table, pl.col("family").is_in(moved))
-        return (self._with_changes(batch, source) for batch in self._batches(table, newest))
+        return (
+            self._with_changes(batch, source) for batch in self._batches(table, newest, servers)
+        )
 
     def for_runs(self, runs: Sequence[Run], source: GpuRuns | None = None) -> list[Advice]:
         """For the workloads that these runs are part of, each in the shapes that they had."""
@@ -183,10 +193,34 @@ class Advisor:
             advice.change, advice.kustomize = writer.change_text(change), writer.overlay(change)
         return advices
 
-    def _batches(self, table: pl.DataFrame, newest: NewestRequests) -> Iterator[list[Advice]]:
+    def _batches(
+        self, table: pl.DataFrame, newest: NewestRequests, servers: ServerAdvisor
+    ) -> Iterator[list[Advice]]:
         for needs in needs_in_batches(table, self.window, self.settings):
             families = by_family(needs)
-            yield [self._advise(n, families[n.cluster, n.family], newest) for n in needs]
+            yield [
+                self._for_server(n, own)
+                if (own := servers.of(n))
+                else self._advise(n, families[n.cluster, n.family], newest)
+                for n in needs
+            ]
+
+    def _for_server(self, need: Need, server: ServerAdvice) -> Advice:
+        choice = Recommendation(
+            cards=need.cards or 0, why_kept=server.why_kept, caveat=server.caveat
+        )
+        advice = Advice(
+            need=need, choice=choice, current=server.current, target=server.target, server=server
+        )
+        if server.scaling:
+            advice.actions = (server.action,)
+            advice.change = SYSTEMS[need.system].advice_writer().scaling_text(server.scaling)
+            return advice
+        if not need.doubt:
+            trim_host(need, choice, 1)
+        advice.current = advice.target = _amount(need.gpus, need.model or "GPU", need.sharing)
+        advice.actions = _actions(need, choice, None) or ("no change",)
+        return advice
 
     def _advise(self, need: Need, siblings: Sequence[Need], newest: NewestRequests) -> Advice:
         now = hardware_now(need, self.market(need.system, need.cluster))

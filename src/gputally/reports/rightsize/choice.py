@@ -114,7 +114,7 @@ class Chooser:
         elif need.working < per_node and need.sharing in (Sharing.NONE, Sharing.MIG):
             choice.gpus = per_node = int(need.working)
             choice.cards = cards * per_node * need.nodes / gpus
-        _trim_host(need, choice, per_node)
+        trim_host(need, choice, per_node)
         choice.saved_per_hour = None if price is None else price * (cards - choice.cards)
         if choice.gpus == 0:
             choice.pool = self._pool_without_gpus(need, choice)
@@ -249,7 +249,7 @@ def measured_ratio(need: Need, siblings: Sequence[Need], offer: Offer) -> Slowdo
     return None
 
 
-def _trim_host(need: Need, choice: Recommendation, gpus_per_node: int) -> None:
+def trim_host(need: Need, choice: Recommendation, gpus_per_node: int) -> None:
     """Only where at least half would go: a near miss is not worth a failed job."""
     if need.cpus and need.cpus_used:
         cores = max(2, math.ceil(_SPARE_CORES * need.cpus_used))

@@ -42,7 +42,7 @@ _CHANGED: dict[str, type] = {
     **dict.fromkeys("hours util_pct mem_peak_gib saved_gpu_hours saved_cost".split(), float),
     **dict.fromkeys("slowdown slowdown_low slowdown_high".split(), float),
     **dict.fromkeys("wait_seconds target_wait_seconds".split(), float),
-    **dict.fromkeys("extrapolated has_caveat for_speed".split(), bool),
+    **dict.fromkeys("extrapolated has_caveat for_speed for_load".split(), bool),
 }
 
 
@@ -88,7 +88,9 @@ def rightsize_one(data: Dataset, run_id: str) -> Report:
         for each in advices
     ]
     given = [each for each in advices if each.choice]
-    for system in {each.need.system for each in given if each.change}:
+    for system in {
+        each.need.system for each in given if each.change and each.choice and each.choice.changes
+    }:
         data.remarks.note(SYSTEMS[system].advice_writer().HOW_TO_APPLY)
     _note_on_offers(advisor, any_costs=any(each.saved_cost for each in given))
     left = _left_rows([each for each in advices if not each.choice])
@@ -103,14 +105,15 @@ def rightsize_one(data: Dataset, run_id: str) -> Report:
 def _headline(count: int, changed: pl.DataFrame, currency: str) -> str:
     if not count:
         return "No workload held a GPU in this window. Widen it with --since."
-    saving = changed.filter(~pl.col("for_speed"))
+    saving = changed.filter(~pl.col("for_speed"), ~pl.col("for_load"))
     # A move to a slower model takes more hours of a cheaper card, which only money can weigh.
     hours, cost = saving["saved_gpu_hours"].clip(0).sum(), saving["saved_cost"].sum()
     parts = [f"saved {cost:,.0f} {currency}"] if cost >= 1 else []
     parts += [f"freed {hours:,.0f} GPU-hours outright"] if hours >= 1 else []
     said = f"{len(saving):,} of {counted(count, 'workload')} could cost less"
     said += f", which would have {' and '.join(parts)}." if parts else "."
-    faster = len(changed) - len(saving)
+    faster, short = changed["for_speed"].sum(), changed["for_load"].sum()
+    said += f" {counted(short, 'server')} should have more replicas." if short else ""
     return said + (f" {faster:,} would finish sooner on a larger card." if faster else "")
 
 
@@ -163,7 +166,7 @@ def _changed_rows(advices: Sequence[Advice]) -> pl.DataFrame:
             "slowdown": slowdown.likely,
             "slowdown_low": slowdown.low,
             "slowdown_high": slowdown.high,
-            "basis": slowdown.basis,
+            "basis": each.server.said if each.server else slowdown.basis,
             "extrapolated": bool(slowdown.beyond_data),
             "saved_gpu_hours": each.saved_gpu_hours,
             "saved_cost": each.saved_cost,
@@ -172,6 +175,7 @@ def _changed_rows(advices: Sequence[Advice]) -> pl.DataFrame:
             "caveat": choice.caveat or choice.why_kept,
             "has_caveat": bool(choice.caveat),
             "for_speed": choice.for_speed,
+            "for_load": bool(each.server and each.saved_gpu_hours < 0),
             "change": each.change,
             "kustomize": each.kustomize,
         }
@@ -220,7 +224,7 @@ def _note_on_list(data: Dataset, advice: pl.DataFrame) -> None:
         )
     if advice["has_caveat"].any():
         note("Some advice comes with a caveat, which `rightsize ID` and the JSON give.")
-    if (advice["saved_gpu_hours"] < 0).any():
+    if (advice.filter(~pl.col("for_load"))["saved_gpu_hours"] < 0).any():
         note("A slower model takes more GPU-hours, of a cheaper kind; a larger card may cost more.")
 
 

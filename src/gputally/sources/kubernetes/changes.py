@@ -14,6 +14,8 @@ from gputally.model.fleet import Snapshot, Stock
 from gputally.model.runs import Run, Sharing
 from gputally.model.units import MIB_PER_GIB
 from gputally.sources.kubernetes import labels
+from gputally.sources.kubernetes.scaling import own_autoscaler as own_autoscaler
+from gputally.sources.kubernetes.scaling import scaling_text as scaling_text
 from gputally.sources.kubernetes.sharing import fractions, slices, virtual
 from gputally.sources.kubernetes.sharing.plugins import NVIDIA
 

@@ -219,6 +219,13 @@ class Fetch:
         )
         self._note_refusals()
 
+    def add_autoscalers(self, inventory: Inventory) -> None:
+        """To an inventory that was read before. Advice says so where they are refused."""
+        self._inventory, loss = inventory, "advice on replicas cannot heed them"
+        inventory.autoscalers = self._optional(
+            "autoscalers", "autoscaling/v2", "horizontalpodautoscalers", loss
+        )
+
     def _quotas(self) -> None:
         """Controllers are read only under a quota, and events only where one lacks pods."""
         inventory, loss = (

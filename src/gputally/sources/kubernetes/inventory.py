@@ -13,6 +13,7 @@ from gputally.sources.kubernetes.objects import (
     ClusterQueue,
     Controller,
     Event,
+    HorizontalPodAutoscaler,
     LocalQueue,
     NodeObject,
     Object,
@@ -41,6 +42,7 @@ TYPES: dict[str, type[Object]] = {
     "local_queues": LocalQueue,
     "controllers": Controller,
     "events": Event,
+    "autoscalers": HorizontalPodAutoscaler,
 }
 
 
@@ -62,6 +64,7 @@ class Inventory(Struct, kw_only=True):
     local_queues: list[LocalQueue] | None = None
     controllers: list[Controller] | None = None
     events: list[Event] | None = None
+    autoscalers: list[HorizontalPodAutoscaler] | None = None  # Read only for model servers.
     kueue_version: str = ""  # Of its API, in a live cluster that has it.
     own_namespace: str | None = None  # Of the kubeconfig's context.
     only_namespaces: tuple[str, ...] = ()  # If any: other namespaces' pods are missing.

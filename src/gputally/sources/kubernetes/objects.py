@@ -419,6 +419,16 @@ class Controller(Object):
     status: ControllerStatus = field(default_factory=ControllerStatus)
 
 
+class AutoscalerSpec(ApiStruct):
+    scale_target_ref: OwnerReference = field(default_factory=OwnerReference)
+    min_replicas: int = 1
+    max_replicas: int | None = None
+
+
+class HorizontalPodAutoscaler(Object):
+    spec: AutoscalerSpec = field(default_factory=AutoscalerSpec)
+
+
 class Event(Object):
     involved_object: OwnerReference = field(default_factory=OwnerReference)
     message: str = ""

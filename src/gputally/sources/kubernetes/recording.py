@@ -79,6 +79,9 @@ def _drop_other_pods(
     inventory.namespaces = inventory.namespaces and [
         each for each in inventory.namespaces if each.metadata.name in used
     ]
+    inventory.autoscalers = inventory.autoscalers and [
+        each for each in inventory.autoscalers if each.metadata.namespace in used
+    ]
 
 
 def _specs(inventory: Inventory) -> Iterator[PodSpec]:
@@ -151,7 +154,7 @@ class _Anonymizer:
         inventory.owners = inventory.owners and [
             each for each in inventory.owners if OPENSHIFT_SET in each.metadata.labels
         ]
-        inventory.namespaces = None
+        inventory.namespaces = inventory.autoscalers = None
         inventory.only_namespaces = tuple(map(self._namespace, inventory.only_namespaces))
 
     def _namespace(self, name: str) -> str:

@@ -22,6 +22,7 @@ _KINDS = {
     ("kueue.x-k8s.io", "LocalQueue"): "local_queues",
     ("", "ResourceQuota"): "quotas",
     ("", "Event"): "events",
+    ("autoscaling", "HorizontalPodAutoscaler"): "autoscalers",
     **dict.fromkeys(
         [("batch", "Job"), ("apps", "Deployment"), ("apps", "StatefulSet")], "controllers"
     ),

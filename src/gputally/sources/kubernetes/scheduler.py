@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Protocol
 
+from gputally.model.autoscalers import Autoscaler
 from gputally.model.capacity import PastNode
 from gputally.model.checks import Check, Status
 from gputally.model.errors import SourceError
@@ -84,6 +85,21 @@ class Kubernetes:
                 Fetch(api, self._settings).add_queues(inventory)
             for message in (*inventory.notes, *inventory.problems[known:]):
                 self._remarks.note(message)
+
+    def autoscalers(self, cluster: str | None) -> list[Autoscaler] | None:
+        from gputally.sources.kubernetes.scaling import autoscalers_of
+
+        for inventory in (e.inventory for e in self._current if e.inventory.cluster == cluster):
+            self._add_autoscalers(inventory)
+            return None if inventory.autoscalers is None else autoscalers_of(inventory.autoscalers)
+        return None
+
+    def _add_autoscalers(self, inventory: Inventory) -> None:
+        from gputally.sources.kubernetes.fetch import Fetch
+
+        if inventory.autoscalers is None:
+            with suppress(SourceError), self.api(inventory.cluster) as api:  # Saved input has none.
+                Fetch(api, self._settings).add_autoscalers(inventory)
 
     @cached_property
     def _current(self) -> list[KubeCluster]:
@@ -173,6 +189,7 @@ class Kubernetes:
         self._past.recall(inventories, window)
         for inventory in inventories:
             self._add_queues(inventory)
+            self._add_autoscalers(inventory)
         return [
             reply
             for inventory in inventories

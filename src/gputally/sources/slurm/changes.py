@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from gputally.model.advice import Change, NodeLayout
+from gputally.model.autoscalers import Scaling
 from gputally.model.catalogue import mig_profile
 from gputally.model.fleet import Snapshot, Stock
 from gputally.sources.slurm.gres import GPU
@@ -24,6 +25,18 @@ def fraction_schemes(snapshot: Snapshot, stock: Stock) -> list[str]:
 
 def overlay(change: Change) -> None:
     """A batch script has no such thing."""
+
+
+def own_autoscaler(workload: str) -> None:
+    """A job has none."""
+
+
+def scaling_text(change: Scaling) -> str:
+    if change.replicas == 0:
+        return shlex.join(["scancel", change.workload])
+    quiet = change.schedule
+    by_night = quiet and f", and {quiet.replicas} from {quiet.from_hour} to {quiet.until_hour} UTC"
+    return f"# Run {change.replicas} of these servers{by_night or ''}, as jobs or an array's tasks."
 
 
 def change_text(change: Change) -> str:

@@ -2,14 +2,16 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import polars as pl
 from msgspec import Struct
 
+from gputally.model.allocations import pod_of
 from gputally.model.facts import stable_hash
 from gputally.model.placeholders import unless_placeholder
 from gputally.model.pseudonyms import Pseudonyms
+from gputally.model.runs import Run
 from gputally.model.serving import (
     ADDRESS,
     DECODE,
@@ -19,6 +21,7 @@ from gputally.model.serving import (
     SERIES_SCHEMA,
     ServerSamples,
 )
+from gputally.sources.promql import any_of
 from gputally.sources.telemetry.labels import first
 from gputally.sources.telemetry.table import Labels
 from gputally.sources.telemetry.wire import Batch
@@ -183,6 +186,17 @@ def translate(batch: Batch, site_labels: Mapping[str, str]) -> ServerSamples:
     value = pl.col("value") * pl.lit(pl.Series(factors, dtype=pl.Float64)).gather("series")
     frame = batch.frame.with_columns(value).filter(pl.col("value").is_between(0, 1e18))
     return ServerSamples(pl.DataFrame(rows, SERIES_SCHEMA), frame)
+
+
+def naming(runs: Sequence[Run], site_labels: Mapping[str, str]) -> dict[str, str]:
+    """For each label that may name one of the runs, a pattern."""
+    pods = any_of({pod_of(run) for run in runs if run.is_pod})
+    jobs = any_of({name for run in runs if not run.is_pod for name in (run.id, run.raw_id)})
+    hosts = any_of({run.address for run in runs if run.address})
+    patterns = dict.fromkeys((site_labels.get("pod", ""), *_POD), pods)
+    patterns |= dict.fromkeys((site_labels.get("job", ""), *Labels().job), jobs)
+    patterns["instance"] = hosts and rf"\[?({hosts})\]?(:\d+)?"
+    return {label: pattern for label, pattern in patterns.items() if label and pattern}
 
 
 def anonymized(batch: Batch, site_labels: Mapping[str, str], pseudonyms: Pseudonyms) -> Batch:

@@ -12,11 +12,13 @@ from gputally.model.progress import Progress, silent
 from gputally.model.pseudonyms import Pseudonyms
 from gputally.model.readings import HOST, Holder, Reading
 from gputally.model.remarks import Remarks
+from gputally.model.runs import Run
 from gputally.model.scheduler import Reply
 from gputally.model.serving import ServerSamples
 from gputally.model.telemetry import FeedEndpoint, Query, RawSeries, Samples
 from gputally.model.units import SECONDS_PER_DAY
 from gputally.model.window import Window, iso_utc, joined
+from gputally.sources.promql import any_of
 from gputally.sources.telemetry import engines
 from gputally.sources.telemetry.client import Client, parse_url
 from gputally.sources.telemetry.exporters import Tables, readings_of
@@ -101,6 +103,19 @@ class ExporterFeed:
         for batch in [end_to_end(list(batches))] if whole else batches:
             if (samples := engines.translate(batch, self._settings.labels)).frame.height:
                 yield samples
+
+    def may_serve(self, runs: Sequence[Run], window: Window) -> bool:
+        if not self._server or self._of_servers.labels:
+            return True
+        naming = engines.naming(runs, self._settings.labels)
+        with suppress(SourceError):  # The reading itself says so.
+            if not (names := self._server.present(list(engines.BY_NAME), window)):
+                return False
+            patterns = ({"__name__": any_of(names), label: each} for label, each in naming.items())
+            return (
+                self._server.series([self._server.selector("", e) for e in patterns], window) != []
+            )
+        return True
 
     def _server_batches(self, window: Window) -> Iterator[Batch]:
         margin = self._settings.stale_after

@@ -120,17 +120,17 @@ class Prometheus:
 
     def targets(self, selectors: list[str], window: Window) -> set[str] | None:
         """The `instance` labels of the series that match any selector; None if that is unknown."""
-        found = {each.get("instance") for each in self._series(selectors, window) or ()}
+        found = {each.get("instance") for each in self.series(selectors, window) or ()}
         return {each for each in found if each} if found and None not in found else None
 
-    def _series(self, selectors: list[str], window: Window) -> list[dict[str, str]] | None:
+    def series(self, selectors: list[str], window: Window) -> list[dict[str, str]] | None:
         form: Form = {"match[]": selectors, **_between(window)}
         try:
             return self._list("series", form, list[dict[str, str]])
         except TooLongError:
             middle = len(selectors) // 2
-            first = self._series(selectors[:middle], window) if middle else None
-            second = None if first is None else self._series(selectors[middle:], window)
+            first = self.series(selectors[:middle], window) if middle else None
+            second = None if first is None else self.series(selectors[middle:], window)
             return None if first is None or second is None else first + second
 
     def _list(self, path: str, form: Form, kind: type[T]) -> T | None:
