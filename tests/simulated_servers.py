@@ -82,3 +82,11 @@ class Servers:
         if isinstance(values, list):
             return values
         return [values(at) if callable(values) else values for at in self.times]
+
+
+def autoscaler(name, least, most, **more):
+    target = {"apiVersion": "apps/v1", "kind": "Deployment", "name": name}
+    spec = {"scaleTargetRef": target, "minReplicas": least, "maxReplicas": most}
+    return kube.thing(
+        "autoscaling/v2", "HorizontalPodAutoscaler", f"{name}-hpa", "ml", spec=spec, **more
+    )

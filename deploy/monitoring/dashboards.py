@@ -254,6 +254,32 @@ COST = [
     bars("Runs that break a rule", "short", {"{{rule}}": ours("alert_findings", "rule")}),
 ]
 
+_REPLICAS = {n: ours("server_replicas", "server", f'state="{n}"') for n in ("running", "needed")}
+_SERVER_COST = ours("server_last_day_cost", "server")
+_SERVER_TOKENS = ours("server_last_day_tokens", "server")
+SERVERS = [
+    graph(
+        "Cost of a million tokens, over the 24 hours before",
+        "locale",
+        {"{{server}}": f"1e6 * {_SERVER_COST} / ({_SERVER_TOKENS} > 0)"},
+        "Input and output together. It is too high where the server's metrics have gaps.",
+    ),
+    graph("Tokens of the 24 hours before", "short", {"{{server}}": _SERVER_TOKENS}),
+    graph(
+        "Replicas, and those needed",
+        "short",
+        {f"{{{{server}}}} {name}": query for name, query in _REPLICAS.items()},
+        "Needed at the busy times of the 24 hours before, by cache, batch and queue.",
+    ),
+    bars("Cost, 24 h", "locale", {"{{server}}": f"sort_desc({_SERVER_COST})"}),
+    bars(
+        "Time without a request, 24 h",
+        "s",
+        {"{{server}}": f"sort_desc({ours('server_last_day_quiet_seconds', 'server')})"},
+        "Time without the server's metrics does not count.",
+    ),
+]
+
 DASHBOARDS = {
     name: dashboard(name, *rest)
     for name, *rest in (
@@ -262,5 +288,6 @@ DASHBOARDS = {
         ("virtual", "virtualised GPUs", [_CLUSTERS], VIRTUAL),
         ("workloads", "pods and jobs", [_CLUSTERS], WORKLOADS),
         ("cost", "cost and waste", [_CLUSTERS], COST),
+        ("servers", "model servers", [_CLUSTERS], SERVERS),
     )
 }

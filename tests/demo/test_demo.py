@@ -236,6 +236,16 @@ def test_each_workloads_own_advice_is_that_of_the_list(tables):
         assert row["change"] in [each["change"] for each in tables(f"job {row['id']}")["advice"]]
 
 
+def test_a_saturated_a_quiet_and_an_abandoned_server(tables):
+    advice = {row["id"]: row["action"] for row in tables("rightsize")["advice"]}
+    rows = tables("inference")["servers"]
+    assert {row["id"].split("/")[2]: (row["status"], advice[row["id"]]) for row in rows} == {
+        "chat-llm": ("saturated", "autoscaler"),
+        "guardrail": ("oversized", "fewer replicas"),
+        "chat-llm-staging": ("no requests", "scale to zero"),
+    }
+
+
 def test_rightsize(tables):
     report = tables("rightsize")
 

@@ -105,7 +105,7 @@ def choices(world, board, name, **chosen):
     return {match[1] for line in lines if (match := re.search(pattern, line))}
 
 
-@pytest.mark.parametrize("board", ["fleet", "node", "virtual", "workloads", "cost"])
+@pytest.mark.parametrize("board", ["fleet", "node", "virtual", "workloads", "cost", "servers"])
 def test_every_query_has_data(world, board):
     empty = [
         (panel["title"], target["legendFormat"])
@@ -158,6 +158,14 @@ def test_totals_are_the_commands(world):
             total = sum(row[column] or 0 for row in rows if re.fullmatch(cluster, row["cluster"]))
             assert total > 0
             assert shown(world, board, title, cluster=cluster) == pytest.approx(total, rel=1e-3)
+
+
+def test_a_tokens_cost_is_that_of_inference(world):
+    servers = world.command("inference", "--since", "24h")["servers"]["rows"]
+    costs = {row["id"]: row["cost_per_million_tokens"] for row in servers if row["requests"]}
+    title = "Cost of a million tokens, over the 24 hours before"
+    assert len(costs) == 2
+    assert shown(world, "servers", title, "server") == pytest.approx(costs)
 
 
 def test_xgpu_slices_add_up_and_are_not_counted_as_cards(world):

@@ -308,3 +308,18 @@ def test_without_such_metrics_it_says_how_to_get_them(ask, tmp_path):
     outcome = ask("inference", *site.save(tmp_path, samples=False))
     assert (outcome.status, outcome.rows("servers")) == (0, [])
     assert "--enable-metrics" in " ".join(outcome.json["notes"])
+
+
+@pytest.mark.parametrize(
+    "command", ["inference", "alerts unused-model-server", "rightsize", "collect"]
+)
+def test_a_site_without_servers_is_asked_for_no_sample_of_one(ask, tmp_path, exporter, command):
+    site = Servers()
+    site.pod("web-0")
+    exporter.text = '{"status": "success", "data": ["up"]}'
+    words = [*command.split(), "--prometheus", exporter.base, *site.window]
+    store = ["--store", "s.db"] if command == "collect" else []
+    ask(*words, *store, *site.save(tmp_path, samples=False))
+    asked = [each.path + each.body for each in exporter.requests]
+    assert asked
+    assert [each for each in asked if "tokens" in each] == []

@@ -1,12 +1,13 @@
 """A real llama.cpp server, a real Prometheus and a real Kubernetes. Only the GPU is simulated."""
 
+import shlex
 import time
 
 import pytest
 
 from tests.labs import kube as objects
 from tests.labs.support import wait_until
-from tests.simulated_servers import Servers
+from tests.simulated_servers import Servers, autoscaler
 from tests.simulated_site import HOUR
 
 CONFIG = "prices: {h100: 3}\n"
@@ -91,3 +92,24 @@ def test_a_long_read_in_parts_and_a_recording_without_names(kube, prometheus, as
         assert (row["cost"], row["cache_pct_mean"]) == (pytest.approx(15), 5)
     assert "secret" not in outcome.stdout
     assert "private" not in outcome.stdout
+
+
+def test_a_real_api_server_takes_the_patches(kube, prometheus, ask):
+    site, start = Servers(), int(time.time()) // 60 * 60 - 2 * HOUR
+    kube.create(objects.node("n1"), autoscaler("scaled", 2, 5))
+    for name in ("fixed", "scaled"):
+        containers = [objects.container({objects.GPU: 1})]
+        kube.create(objects.controller("Deployment", name, containers, replicas=2))
+    for pod in kube.run_pods(4, started=start):
+        site.vllm({"namespace": "ml", "pod": pod["metadata"]["name"]})
+    shift = start - site.times[0]
+    prometheus.load((labels, [(at + shift, v) for at, v in own]) for labels, own in site.series)
+    live = ["--kubeconfig", kube.kubeconfig, "--prometheus", prometheus.url, "--since", "3h"]
+    for row in ask("rightsize", *live, config=CONFIG).rows("advice"):
+        kube.kubectl(*shlex.split(row["change"])[1:])
+    assert (
+        kube.request("GET", "/apis/apps/v1/namespaces/ml/deployments/fixed")["spec"]["replicas"]
+        == 1
+    )
+    [scaler] = kube.request("GET", "/apis/autoscaling/v2/horizontalpodautoscalers")["items"]
+    assert (scaler["spec"]["minReplicas"], scaler["spec"]["maxReplicas"]) == (1, 5)

@@ -10,20 +10,12 @@ from gputally.cli.main import run
 from tests.labs import kube
 from tests.labs.prometheus import card
 from tests.labs.web import alone_in
-from tests.simulated_servers import CONFIG, Servers
+from tests.simulated_servers import CONFIG, Servers, autoscaler
 from tests.simulated_site import DAY, HOUR, T0
 
 HOURS = 96
 QUIET, FULL = {"cache": 0.01}, {"cache": 0.875}
 UNUSED = {"requests": lambda at: int(at <= T0 + DAY), "cache": 0, "running": 0}
-
-
-def autoscaler(name, least, most, **more):
-    target = {"apiVersion": "apps/v1", "kind": "Deployment", "name": name}
-    spec = {"scaleTargetRef": target, "minReplicas": least, "maxReplicas": most}
-    return kube.thing(
-        "autoscaling/v2", "HorizontalPodAutoscaler", f"{name}-hpa", "ml", spec=spec, **more
-    )
 
 
 def by_day(at):

@@ -9,6 +9,7 @@ from gputally.dataset.connect.telemetry import CleanedFeed
 from gputally.demo.exporters import SLOW_BEAT_SECONDS, Exporters
 from gputally.demo.fleet import Fleet
 from gputally.demo.kubernetes import kubernetes_replies
+from gputally.demo.servers import servers_reply
 from gputally.demo.slurm import slurm_replies
 from gputally.model.capacity import PastNode
 from gputally.model.checks import Check
@@ -40,7 +41,8 @@ def simulated_sources(fleet: Fleet) -> Sources:
         [*map(SavedReader, inventories)], KubernetesSettings(), remarks, _NoHistory()
     )
     telemetry = CleanedFeed(_Feed(fleet, remarks), remarks, _SETTINGS.stale_after)
-    return Sources([slurm, kubernetes], telemetry, remarks)
+    servers = ExporterFeed(_SETTINGS, remarks, fleet.now, saved=[servers_reply(fleet)])
+    return Sources([slurm, kubernetes], telemetry, remarks, servers=servers)
 
 
 class _Feed(ExporterFeed):

@@ -91,16 +91,16 @@ def _add(writer: ClusterWriter, samples: ServerSamples, window: Window, span: Wi
     # A series that has been silent for that long is gone.
     counted = counted.filter(pl.col("last_at") >= min(state.hourly_before, window.start))
     new, counted = count(samples, window, counted)
+    hour = pl.col("start") // SECONDS_PER_HOUR * SECONDS_PER_HOUR
+    is_fine = hour >= state.hourly_before
+    touched = new.filter(is_fine).select(hour.unique()).to_series().to_list()
     with writer.writing():
-        slots, replaced = [new.clear()], []
-        for hour, rows in _by_period(new, SECONDS_PER_HOUR):
-            if hour.start < state.hourly_before:
-                slots.append(rows)
-                continue
-            slots.append(combined(pl.concat([blocks.facts(SLOTS, hour), rows]), SLOT_SECONDS))
-            blocks.put(SLOTS, hour, slots[-1])
-            replaced.append(hour.start)
-        _put_hours(blocks, pl.concat(slots), replaced)
+        extent = Window(min(touched, default=0), max(touched, default=-1) + 1)
+        stored = blocks.facts(SLOTS, extent).filter(hour.is_in(touched))
+        slots = combined(pl.concat([stored, new]), SLOT_SECONDS)
+        for period, rows in _by_period(slots.filter(is_fine), SECONDS_PER_HOUR):
+            blocks.put(SLOTS, period, rows)
+        _put_hours(blocks, slots, replaced=touched)
         blocks.put(COUNTED, ALL_TIME, counted)
         blocks.forget_slots(state.hourly_before)
         state.servers_span, state.has_servers = span, True

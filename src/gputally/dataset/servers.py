@@ -43,7 +43,7 @@ def stored_server_hours(
 
 def _stored(blocks: ServerBlocks, window: Window, collected_from: float) -> pl.DataFrame:
     """A row belongs to the window that has its middle, so adjoining windows add up."""
-    middle = (pl.col("first_at").clip(collected_from) + pl.col("last_at")) / 2
+    middle = (pl.max_horizontal("start", "first_at", collected_from) + pl.col("last_at")) / 2
     inside = (middle > window.start) & (middle <= window.end)
     rows, cut = blocks.facts(HOURS, window), []
     for start in {math.floor(at / SECONDS_PER_HOUR) for at in (window.start, window.end)}:

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from gputally.demo.fleet import Fleet
+from gputally.demo.habits import SERVICES, Service, split_name
 from gputally.demo.hardware import (
     KUBERNETES,
     ON_NODE,
@@ -70,6 +71,7 @@ def kubernetes_replies(fleet: Fleet) -> list[Reply]:
         "nodes": [_node(pool, name) for pool in pools for name in pool.node_names],
         "pods": [*pods, *_reservations([job for job in jobs if not job.is_over(fleet.now)])],
         "claims": [],
+        "autoscalers": [_autoscaler(e) for e in SERVICES if e.by_day and e.kind == "Deployment"],
         "queued": [_workload(job, fleet.now) for job in queued],
     }
     return [
@@ -83,6 +85,16 @@ def kubernetes_replies(fleet: Fleet) -> list[Reply]:
         )
         for kind, items in lists.items()
     ]
+
+
+def _autoscaler(service: Service) -> Object:
+    namespace, name = split_name(service.name)
+    spec = {
+        "scaleTargetRef": {"apiVersion": "apps/v1", "kind": service.kind, "name": name},
+        "minReplicas": service.replicas,
+        "maxReplicas": service.replicas + service.by_day,
+    }
+    return {"metadata": {"namespace": namespace, "name": name}, "spec": spec}
 
 
 def _suffix(seed: object, length: int = 5) -> str:

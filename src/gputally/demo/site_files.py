@@ -69,6 +69,9 @@ gpu-memory-without-compute:
   serving_idle_minutes: 24h
   gpu_hours_threshold: 5
 
+unused-model-server:
+  idle_days: 2
+
 hung-job:
   hung_minutes: 30m
 

@@ -29,9 +29,10 @@ REPORTS: dict[str, list[tuple[str, str]]] = {
     "alerts": [],
     "ledger": [("since", "24h")],
     "budgets": [],
+    "inference": [("since", "24h")],
 }
 _PATIENCE = 0.8  # The share of Prometheus' scrape timeout that a report may take.
-_COLUMN_OF = {"budget": "name", "pool": "partition", "node_group": "group"}
+_COLUMN_OF = {"budget": "name", "pool": "partition", "node_group": "group", "server": "id"}
 
 Samples = Iterable[tuple[Mapping[str, str], float]]
 
@@ -85,6 +86,7 @@ _STATES = {name: name for name in (*CLASSES, "unknown")}
 _LEDGER = "unavailable free stranded unused used unmeasured borrowed".split()
 _BUDGETS = {"limit": "The limit", "spent": "The spent part", "forecast": "The forecast"}
 _WORKLOADS = ("workloads.workloads", ("cluster", "group"))
+_SERVERS = ("inference.servers", ("cluster", "server"))
 METRICS = [
     Gauge(
         "gpus",
@@ -159,6 +161,25 @@ METRICS = [
         "GPUs held by runs that are hung now.",
         *("alerts.findings", ("cluster", "rule"), "gpus"),
         takes=lambda row: bool(row.get("hung_since")),
+    ),
+    Gauge(
+        "server_replicas",
+        "The replicas that a model server has, and needed at the last 24 hours' busy times.",
+        *_SERVERS,
+        states={"running": "replicas", "needed": "replicas_needed"},
+    ),
+    Gauge(
+        "server_last_day_tokens",
+        "A model server's tokens in the last 24 hours.",
+        *_SERVERS,
+        states={"input": "input_tokens", "output": "output_tokens"},
+    ),
+    Gauge("server_last_day_cost", "What its GPUs cost in those hours.", *_SERVERS, "cost"),
+    Gauge(
+        "server_last_day_quiet_seconds",
+        "The part of them that lies in clock hours without a request.",
+        *(*_SERVERS, "hours_without_request"),
+        factor=SECONDS_PER_HOUR,
     ),
     Gauge("health_cards", "Cards by their gravest finding.", "health.cards", ("verdict",)),
     Gauge(

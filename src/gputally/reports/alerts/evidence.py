@@ -15,7 +15,6 @@ from gputally.model.units import counted
 from gputally.model.usage import Usage
 from gputally.model.window import Window
 from gputally.reports.alerts.hangs import hang_frame
-from gputally.reports.inference.servers import servers_among
 from gputally.rules.frame import IS_POD
 from gputally.rules.history import History, RunsAt
 
@@ -77,6 +76,8 @@ def _history(data: Dataset, rows: RunRows, *, clip_start: bool, hosts: bool) -> 
 
 def pauses(data: Dataset, rows: pl.Series, runs_at: RunsAt, seconds: float) -> pl.DataFrame | None:
     """Over the window, or far enough back to find that many measured seconds."""
+    from gputally.reports.inference.servers import servers_among  # Only one rule needs it.
+
     window = data.window or Window(0, data.now)
     end = min(window.end, data.now)
     start = max(0, min(window.start, end - 100 * seconds / MIN_COVERAGE_TO_JUDGE_PCT))

@@ -42,7 +42,7 @@ def inference_report(data: Dataset, request: "InferenceRequest") -> Report:
         rows = [row | {"basis": sizing.basis(row)} for row in table.to_dicts()]
         total = _total(table) if rows else None
         unmatched = [] if request.group or request.owner else servers.unmatched.to_dicts()
-        load = _load_rows(servers, table) if request.timeline and rows else []
+        load = _load_rows(servers, rows) if request.timeline and rows else []
         _explain(data, table)
     if not data.schedulers:  # Without one, a pod or an address is all that a server is known as.
         rows, unmatched = unmatched, []
@@ -64,6 +64,7 @@ def inference_report(data: Dataset, request: "InferenceRequest") -> Report:
                 Column("load_series", Kind.SERIES, "Load, in replicas", parts=_EDGES),
                 Column("replicas_series", Kind.SERIES, "Replicas", parts=_EDGES),
                 *(Column(edge, Kind.TIME, shown=False) for edge in _EDGES),
+                Column("basis", Kind.PROSE, shown=False),
             ],
             rows=load,
         ).shortened(_BRIEF_ROWS),
@@ -112,7 +113,7 @@ def _total(table: pl.DataFrame) -> Row:
     return total | both.select(map(known_sum, names)).select(**_unit_costs()).row(0, named=True)
 
 
-def _load_rows(servers: Servers, table: pl.DataFrame) -> list[Row]:
+def _load_rows(servers: Servers, rows: list[Row]) -> list[Row]:
     """A step is an hour, or in a long window the busiest of several."""
     hours = servers.hours.group_by("server", "start").agg(
         load=pl.when(pl.col("load").null_count() == 0).then(pl.col("load").sum().round(3)),
@@ -124,15 +125,16 @@ def _load_rows(servers: Servers, table: pl.DataFrame) -> list[Row]:
     steps = math.ceil(count * SECONDS_PER_HOUR / seconds)
     step = ((pl.col("start") - first) // seconds).cast(pl.Int64)
     series = (
-        table.select("server")
+        hours.select(pl.col("server").unique())
         .join(pl.DataFrame({"step": range(steps)}), how="cross")
         .join(hours.group_by("server", step=step).max(), on=["server", "step"], how="left")
         .sort("step")
         .group_by("server")
         .agg(load_series="load", replicas_series="replicas")
     )
-    rows = table.join(series, on="server", maintain_order="left").to_dicts()
-    return [row | {"from": first, "until": first + steps * seconds} for row in rows]
+    by_server = {each["server"]: each for each in series.to_dicts()}
+    edges = {"from": first, "until": first + steps * seconds}
+    return [row | by_server[row["server"]] | edges for row in rows]
 
 
 def _columns(data: Dataset, rows: list[Row]) -> list[Column]:
@@ -146,13 +148,13 @@ def _columns(data: Dataset, rows: list[Row]) -> list[Column]:
         Column("role", optional=True, spare=5),
         Column("held_hours", Kind.DECIMAL, shown=False),
         Column("cost", Kind.DECIMAL, f"Cost, {currency}", optional=True, spare=2),
-        Column("cost_per_million_tokens", Kind.DECIMAL, "Per M tokens", optional=True),
+        Column("cost_per_million_tokens", Kind.MONEY, "Per M tokens", optional=True),
         Column(
-            "cost_per_million_output_tokens", Kind.DECIMAL, "Per M output", optional=True, spare=4
+            "cost_per_million_output_tokens", Kind.MONEY, "Per M output", optional=True, spare=4
         ),
         Column(
             "cost_per_million_tokens_with_prefill",
-            Kind.DECIMAL,
+            Kind.MONEY,
             "With prefill",
             optional=True,
             spare=1,

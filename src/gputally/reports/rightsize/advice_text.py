@@ -157,7 +157,7 @@ def advice_for_job(data: Dataset, runs: Sequence[Run]) -> Table:
             {
                 **{name: getattr(need, name) for name in ("id", "owner", "group", "container")},
                 "target": advice.target or None,
-                "slowdown": slowdown.likely if advice.choice else None,
+                "slowdown": slowdown.likely if advice.choice and not advice.server else None,
                 "advice": sentences(advice, _own_currency([advisor])),
                 "change": advice.change,
                 "kustomize": advice.kustomize,

@@ -25,7 +25,7 @@ from gputally.sources.schedulers import SYSTEMS
 
 ROWS_SHOWN = 20
 SLOWDOWN_COLUMNS = [
-    Column("slowdown_text", Kind.PROSE, "Slowdown (80% interval)"),
+    Column("slowdown_text", Kind.PROSE, "Slowdown (80% interval)", optional=True),
     *(Column(f"slowdown{end}", Kind.DECIMAL, shown=False) for end in ("", "_low", "_high")),
     Column("basis", shown=False),
     Column("extrapolated", Kind.FLAG, shown=False),
@@ -112,7 +112,7 @@ def _headline(count: int, changed: pl.DataFrame, currency: str) -> str:
     parts += [f"freed {hours:,.0f} GPU-hours outright"] if hours >= 1 else []
     said = f"{len(saving):,} of {counted(count, 'workload')} could cost less"
     said += f", which would have {' and '.join(parts)}." if parts else "."
-    faster, short = changed["for_speed"].sum(), changed["for_load"].sum()
+    faster, short = (len(changed.filter(name)) for name in ("for_speed", "for_load"))
     said += f" {counted(short, 'server')} should have more replicas." if short else ""
     return said + (f" {faster:,} would finish sooner on a larger card." if faster else "")
 
@@ -179,6 +179,8 @@ def _changed_rows(advices: Sequence[Advice]) -> pl.DataFrame:
             "change": each.change,
             "kustomize": each.kustomize,
         }
+        if each.server and each.server.scaling:  # What it does to latency is not predicted.
+            own |= dict.fromkeys(name for name in own if name.startswith("slowdown"))
         rows.append(dict(zip(_ABOUT, _about(need), strict=True)) | own)
     return pl.DataFrame(rows, _CHANGED, strict=False)
 

@@ -104,7 +104,7 @@ def _count(server: Row, hours: pl.DataFrame, min_saving_pct: float) -> tuple[Ser
     quiet = None
     if needed <= now and server["judged_seconds"] >= 0.95 * _DAYS_FOR_A_SCHEDULE * SECONDS_PER_DAY:
         most = hours.group_by(hour=_hour_of_day()).agg(_needed.max().clip((now + 1) // 2))
-        by_hour = dict(most.drop_nulls().iter_rows())
+        by_hour: dict[int, float] = dict(most.drop_nulls().iter_rows())
         least_saving = 24 * now * min_saving_pct / 100
         quiet = _schedule([by_hour.get(hour, needed) for hour in range(24)], needed, least_saving)
     if quiet:

@@ -18,12 +18,13 @@ _API_VERSIONS = {
     "Rollout": "argoproj.io/v1alpha1",
 }
 _KNATIVE = ("spec", "template", "metadata", "annotations")
+_KNATIVE_BOUND = "autoscaling.knative.dev/{}-scale"
 # For each kind that autoscales: its name for kubectl, and where its two bounds are.
 _BOUNDS = {
     _HPA: ("hpa", ("spec",), "minReplicas", "maxReplicas"),
     _KEDA: ("scaledobject", ("spec",), "minReplicaCount", "maxReplicaCount"),
     "InferenceService": ("inferenceservice", ("spec", "predictor"), "minReplicas", "maxReplicas"),
-    "Service": ("ksvc", _KNATIVE, *(f"autoscaling.knative.dev/{n}-scale" for n in ("min", "max"))),
+    "Service": ("ksvc", _KNATIVE, _KNATIVE_BOUND.format("min"), _KNATIVE_BOUND.format("max")),
 }
 
 
@@ -66,8 +67,8 @@ def scaling_text(change: Scaling) -> str:
         return shlex.join(command)
 
     if scaler := change.autoscaler:
-        resource, path, *keys = _BOUNDS[scaler.kind]
-        bounds = zip(keys, (change.least, change.most), strict=True)
+        resource, path, least, most = _BOUNDS[scaler.kind]
+        bounds = (least, change.least), (most, change.most)
         written = str if path == _KNATIVE else int
         return patch(
             resource, scaler.name, path, {k: written(n) for k, n in bounds if n is not None}
