@@ -279,6 +279,23 @@ def test_adjoining_windows_add_up_and_collecting_again_changes_nothing(ask, tmp_
         assert [each.total("servers")["requests"] for each in parts] == counts
 
 
+def test_the_counts_outlast_retention_a_merge_and_a_backup(ask, tmp_path, store_location):
+    site, store = Servers(hours=72, step=300), ["--store", store_location]
+    site.deployment("chat", 1)
+    config = "collect: {keep-five-minutes: 1}\nkubernetes: {cluster-name: %s}"
+    for name, first, last in (("old", 0, 48), ("new", 46.5, 60), ("new", 46.5, 72)):
+        since, until = (T0 + round(hours * HOUR) for hours in (first, last))
+        files = [*site.save(tmp_path, since, until), "--since", str(since), "--until", str(until)]
+        assert ask("collect", *files, *store, config=config % name).status == 0
+        if name == "old":  # Or the cluster would be known again, by its pod and its node.
+            site.objects[0]["metadata"]["name"] = site.objects[1]["spec"]["nodeName"] = "n2"
+            site.objects[1]["metadata"]["uid"] = "another"
+    assert ask("store", "repair", "--merge", "old=new", "--apply", *store).status == 0
+    assert ask("store", "backup", "copy.db", *store).status == 0
+    outcome = ask("inference", "--store", "copy.db", *site.window)
+    assert [row["requests"] for row in outcome.rows("servers")] == [72 * 12]
+
+
 def test_a_slurm_job_is_a_server_where_a_series_names_it(ask, tmp_path):
     node = Node("a1", SLURM, "gpu", "a100", 2)
     jobs = [Run(name, [node.devices[n]], T0, T0 + 2 * HOUR, 80) for n, name in enumerate("78")]

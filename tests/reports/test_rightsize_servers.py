@@ -11,7 +11,7 @@ from tests.labs import kube
 from tests.labs.prometheus import card
 from tests.labs.web import alone_in
 from tests.simulated_servers import CONFIG, Servers, autoscaler
-from tests.simulated_site import DAY, HOUR, T0
+from tests.simulated_site import DAY, HOUR, SLURM, T0, Node, Run, Site
 
 HOURS = 96
 QUIET, FULL = {"cache": 0.01}, {"cache": 0.875}
@@ -120,6 +120,18 @@ def test_the_rule_names_servers_without_a_request_for_days(ask, source):
     }
     assert found == {(name, 3) for name in ("unused", "hpa-unused", "keda-unused", "kserve")}
     assert [row["id"] for row in outcome.rows("not_judged")] == ["ml/unscraped-0", "ml/unscraped-1"]
+
+
+def test_an_unused_slurm_job_is_named_and_may_be_cancelled(ask, tmp_path):
+    node = Node("a1", SLURM, "gpu", "a100", 1)
+    job = Run("7", node.devices, T0, T0 + 9 * DAY, 0)
+    files = Site([node], [job], T0, T0 + 3 * DAY).save(tmp_path, samples=False)
+    site = Servers(hours=72, step=1200)
+    site.vllm({"slurm_job_id": "7"}, **UNUSED)
+    files += site.save(tmp_path)[2:]
+    assert [row["change"] for row in ask("rightsize", "7", *files).rows("advice")] == ["scancel 7"]
+    [found] = ask("alerts", "unused-model-server", *files).rows("findings")
+    assert (found["owner"], found["days_without_request"]) == ("ann", 2)
 
 
 def test_why_gives_the_days_beside_the_threshold(ask, inputs, capsys):

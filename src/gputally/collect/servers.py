@@ -45,22 +45,20 @@ def refresh(
 
 
 def take_over(writer: ClusterWriter, source: Cluster) -> None:
-    """For a merge of two records of one cluster: the later one stands, after the other's hours."""
-    if not source.state.has_servers:
+    """For a merge of two records of one cluster. Of an hour that both have, the fuller stands."""
+    state, other = writer.state, source.state.servers_span
+    if not (source.state.has_servers and other):
         return
-    state, own = writer.state, writer.state.servers_span if writer.state.has_servers else None
-    theirs, other = ServerBlocks(writer.store, source), source.state.servers_span
-    ours = ServerBlocks(writer.store, writer.cluster)
-    assert other
-    spans = [other, own or other]
-    older, newer = (theirs, ours) if own and own.end >= other.end else (ours, theirs)
-    kept = newer.facts(HOURS, ALL_TIME)
-    rows = older.facts(HOURS, ALL_TIME).join(kept, on=["kind", "holder", "start"], how="anti")
+    ours, theirs = (ServerBlocks(writer.store, each) for each in (writer.cluster, source))
+    rows = pl.concat(each.facts(HOURS, ALL_TIME) for each in (ours, theirs))
+    rows = rows.sort("seconds").unique(["kind", "holder", "start"], keep="last")
+    own = state.servers_span if state.has_servers else None
     with writer.writing():
-        if newer is theirs:
+        if own is None or own.end < other.end:  # Counting goes on from the later one's samples.
             ours.replace_with(source)
-        _put_hours(ours, rows, replaced=[])
-        state.servers_span = Window(min(w.start for w in spans), max(w.end for w in spans))
+        _put_hours(ours, rows, replaced=rows["start"].unique().to_list())
+        own = own or other
+        state.servers_span = Window(min(own.start, other.start), max(own.end, other.end))
         state.has_servers = True
 
 

@@ -75,7 +75,7 @@ class Servers:
     @cached_property
     def table(self) -> pl.DataFrame:
         """A row for each serving workload, without its cost."""
-        runs, quiet = self._runs.sort("since", "place"), pl.col("quiet_seconds")
+        runs = self._runs.sort("since", "place")
         names = runs.group_by("server").agg(
             pl.col("cluster", "group", "owner", "kind", "name").last(),
             pl.col("is_running").any(),
@@ -97,33 +97,13 @@ class Servers:
         sums = hours.group_by("server").agg(
             *_sums(), pl.col(_PEAKS).max(), pl.col("replica_seconds_measured").sum()
         )
-        by_hour = hours.group_by("server", "start").agg(
-            pl.col("is_active").any(),
-            pl.col("is_covered").all(),
-            pl.col("measured_seconds").min(),
-            pl.col("held_seconds").max(),
-        )
-        by_hour = by_hour.with_columns(
-            quiet_seconds=pl.when("is_covered").then(
-                ~pl.col("is_active") * pl.col("measured_seconds")
-            ),
-            is_since=pl.col("start")
-            > pl.when("is_active").then("start").max().over("server").fill_null(-1),
-        )
-        idle, since = (
-            quiet.filter("is_since").sum(),
-            pl.col("held_seconds").filter("is_since").sum(),
-        )
-        is_current = (
-            pl.col("start").filter("is_covered").max() >= pl.col("start").max() - SECONDS_PER_HOUR
-        )
-        pauses = by_hour.group_by("server").agg(
-            hours_without_request=pl.when(quiet.count() > 0).then(quiet.sum() / SECONDS_PER_HOUR),
-            idle_seconds=pl.when(is_current, 100 * idle >= MIN_COVERAGE_TO_JUDGE_PCT * since).then(
-                idle
-            ),
-        )
-        for part in (held, described, sums, pauses, sizing.sized(hours, self._counts())):
+        for part in (
+            held,
+            described,
+            sums,
+            _quiet_time(hours),
+            sizing.sized(hours, self._counts()),
+        ):
             names = names.join(part, on="server", how="left")
         coverage = 100 * pl.col("replica_seconds_measured") / pl.col("replica_seconds")
         return names.with_columns(
@@ -255,6 +235,35 @@ class Servers:
         last = until >= until.max().over("server") - 60
         runs = runs.filter(pl.col("is_running") | (has_ended & last))
         return runs.group_by("server", "role").agg(replicas=pl.col("replica").n_unique())
+
+
+def _quiet_time(hours: pl.DataFrame) -> pl.DataFrame:
+    """By server: the measured time without a request, in all and since the last one."""
+    quiet = pl.col("quiet_seconds")
+    by_hour = hours.group_by("server", "start").agg(
+        pl.col("is_active").any(),
+        pl.col("is_covered").all(),
+        pl.col("measured_seconds").min(),
+        pl.col("held_seconds").max(),
+    )
+    by_hour = by_hour.with_columns(
+        quiet_seconds=pl.when("is_covered").then(~pl.col("is_active") * pl.col("measured_seconds")),
+        is_since=pl.col("start")
+        > pl.when("is_active").then("start").max().over("server").fill_null(-1),
+    )
+    idle, since = (
+        quiet.filter("is_since").sum(),
+        pl.col("held_seconds").filter("is_since").sum(),
+    )
+    is_current = (
+        pl.col("start").filter("is_covered").max() >= pl.col("start").max() - SECONDS_PER_HOUR
+    )
+    return by_hour.group_by("server").agg(
+        hours_without_request=pl.when(quiet.count() > 0).then(quiet.sum() / SECONDS_PER_HOUR),
+        idle_seconds=pl.when(is_current, 100 * idle >= MIN_COVERAGE_TO_JUDGE_PCT * since).then(
+            idle
+        ),
+    )
 
 
 def _all_of(name: str) -> pl.Expr:

@@ -52,7 +52,10 @@ def advise_server(
         advice, after = _bounds(server, hours, scaler)
     else:
         advice, after = _count(server, hours, min_saving_pct)
-    seconds = hours.select(((_replicas - after) * pl.col("held_seconds")).sum()).item()
+    # Hours that already had the new count, or went beyond it, would have been as they were.
+    fewer = _replicas - after
+    fewer = fewer.clip(upper_bound=0) if server["status"] == sizing.SATURATED else fewer.clip(0)
+    seconds = hours.select((fewer * pl.col("held_seconds")).sum()).item()
     share = seconds / (server["replica_seconds"] or 1)
     advice.saved_gpu_hours = share * (server["held_hours"] or 0)
     advice.saved_cost = server["cost"] and share * server["cost"]
@@ -96,8 +99,9 @@ def _to_zero(server: Row, scaler: Autoscaler | None) -> tuple[ServerAdvice, pl.E
 
 
 def _count(server: Row, hours: pl.DataFrame, min_saving_pct: float) -> tuple[ServerAdvice, pl.Expr]:
-    now, needed, workload = server["replicas"], server["replicas_needed"], server["id"]
-    needed = needed if server["status"] == sizing.SATURATED else min(now, needed)
+    now, needed, workload = int(server["replicas"]), int(server["replicas_needed"]), server["id"]
+    if needed > now and server["status"] != sizing.SATURATED:
+        return ServerAdvice(said=f"It needs {needed} replicas when busy, and had them."), _replicas
     advice = ServerAdvice(
         said="", current=counted(now, "replica"), target=counted(needed, "replica")
     )
