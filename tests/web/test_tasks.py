@@ -90,12 +90,12 @@ def test_my_jobs_begins_with_the_waste_and_the_first_change(fleet):
     [
         (
             "101",
-            "Stop it: its GPUs have done nothing for 2d 1[12]h",
+            "Stop it: its GPUs have done nothing for 2d 1[01]h",
             "48 GPU-hours (96.00 USD)",
             "scancel 101",
         ),
         (
-            *("ml/Deployment/chat", "Scale it to 0: .* for 2d 1[78]h", "24 GPU-hours (72.00 USD)"),
+            *("ml/Deployment/chat", "Scale it to 0: .* for 2d 1[67]h", "24 GPU-hours (72.00 USD)"),
             "kubectl -n ml scale deployment/chat --replicas=0",
         ),
     ],

@@ -146,7 +146,10 @@ class Grid:
         if not self.table.total or len(self.table.rows) < 2:
             return None
         row = self.table.total
-        own = [Cell(cells.cell_text(each, row), _style(each)) for each in self.columns[1:]]
+        own = [
+            Cell(cells.cell_text(each, row), _style(each), beneath=cell.beneath)
+            for each, cell in zip(self.columns[1:], self.cells(row)[1:], strict=True)
+        ]
         return [Cell("Total"), *own]
 
     def link(self, **changes: Any) -> str:

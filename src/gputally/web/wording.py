@@ -62,7 +62,9 @@ class Wording:
         self._pages = {each.report: each for each in pages.values() if each.report == each.path}
         self._fields = {name: each.name for each in fields for name in each.names}
         self._ours = {*options, *_SETTINGS, *_COMMAND_LINE_ONLY}
-        self._titles = {each.name: each.title for each in report.tables} if report else {}
+        self._titles = (
+            {each.name: each.title for each in report.tables if each.rows} if report else {}
+        )
         nouns = {SYSTEMS[name].TRAITS.pool_noun for name in systems}
         self.pool_noun = nouns.pop() if len(nouns) == 1 else "Pool"
 

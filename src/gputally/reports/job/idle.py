@@ -69,7 +69,8 @@ def _idle_seconds(line: Row, most_cards: float) -> float:
         measured.pop()
     if not measured or min(measured[0], sum(measured) / len(measured)) < FULL_COVERAGE_PCT:
         return 0
-    return float(len(measured) * (line["until"] - line["from"]) / len(line["used_series"]))
+    steps_sure = len(measured) - 1  # The oldest may be idle, or measured, only in part.
+    return float(steps_sure * (line["until"] - line["from"]) / len(line["used_series"]))
 
 
 def _row(data: Dataset, holding: Sequence[Run], held: pl.DataFrame, seconds: float) -> Row:
