@@ -63,7 +63,8 @@ def test_no_page_names_an_option_or_speaks_slurm_of_kubernetes(fleet):
 
 def test_nor_on_saved_input_of_both_schedulers(site):
 
-    pages = (site.get(f"/{page.path}", headers=as_user("root")) for page in PAGES.values())
+    paths = ("/", "/doctor", "/status", "/workloads", "/health", "/job?id=7102")
+    pages = (site.get(path, headers=as_user("root")) for path in paths)
     assert [each for page in pages for each in around(OPTION, said(page))] == []
 
 

@@ -124,4 +124,5 @@ def _log_violations(fleet: Fleet, config: Config) -> None:
         row = {"Cluster": SLURM, "Alert-Partitions": partitions_key(rules[name].partitions)}
         log = ViolationLog(config.settings, name)
         log.folder.mkdir(exist_ok=True)
-        log.append(jobs[0].owner, [{"User": jobs[0].owner, **row}], at)
+        owner = jobs[0].owner or ""
+        log.append(owner, [{"User": owner, **row}], at)
