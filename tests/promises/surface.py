@@ -33,7 +33,7 @@ REPORTS = [
     *("ledger --every day", "overview", "alerts", "audit", "doctor", "impact", "mig-plan"),
     *("rightsize", "rightsize --model a100 --util 50 --mem-gib 4", "backtest zero-util-gpu-hours"),
     *("waits", "whatif --curve", "statement"),
-    *("budgets", "ledger --compare"),
+    *("budgets", "ledger --compare", "inference --timeline"),
 ]
 
 

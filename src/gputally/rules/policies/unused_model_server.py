@@ -26,7 +26,7 @@ class UnusedModelServer(Rule, frozen=True, kw_only=True):
 
     TITLE: ClassVar = "Model Servers without Requests"
     SUBJECT: ClassVar = "Your model server has had no request for days"
-    SAW: ClassVar = "These replicas on <CLUSTER> hold GPUs, and their server has had no request:"
+    SAW: ClassVar = "these replicas on <CLUSTER> held GPUs while their server had no request:"
     CHANGE: ClassVar = (
         "Scale the server to zero, or delete it. `gputally rightsize ID` gives the patch."
     )
