@@ -150,6 +150,31 @@ def test_each_notice_goes_once_and_only_with_the_flag(ask, smtp, tmp_path):
     assert subjects(35, "--send") == []
 
 
+def test_ended_periods_are_listed(ask, store):
+    def earlier(*more):
+        weekly = config({"group": "bio", "hours": 100, "every": "week"})
+        rows = ask("budgets", "--store", store, *more, config=weekly).rows("earlier")
+        return [(each["until"][:10], each["spent"], each["status"]) for each in rows]
+
+    assert earlier() == [("2026-06-08", 168, "exceeded")]
+    # The store begins on a Friday, and no week before that is listed.
+    assert earlier("--since", "2026-01-01")[1:] == [("2026-06-01", 72, "ended")]
+
+
+def test_a_share_that_is_passed_in_a_periods_last_hour_is_told(ask, smtp, tmp_path):
+    site, store = world(), str(tmp_path / "store.db")
+    settings = smtp.config + config({"owner": "bob", "hours": 24, "every": "day"})
+    for hours in (23, 24 + 20, 24 + 21):
+        site.collect(store, at=JUNE + hours, since=T0 + 3 * DAY)
+        assert ask("budgets", "--send", "--store", store, config=settings).status == 0
+    assert [each["Subject"] for each in smtp.messages] == [
+        "The budget b0 has reached 80%",
+        "The budget b0 has reached 80%",
+        "The budget b0 reached 100% in a period that has ended",
+    ]
+    assert "from 2026-06-01 through 2026-06-01" in " ".join(smtp.text(2).split())
+
+
 def test_a_refused_notice_is_tried_again_and_a_guess_is_never_sent(ask, smtp, store):
     budget = {"owner": "bob", "cost": 400, **IN_JUNE}
 
@@ -183,7 +208,7 @@ def test_a_webhook_is_told_once(ask, store, exporter):
 
 def test_who_sees_which_budget(serve, store):
     budgets = config(
-        {"name": "of-bio", "group": "bio", "cost": 960, **IN_JUNE},
+        {"name": "of-bio", "group": "bio", "cost": 960, "every": "month"},
         {"name": "of-ann", "owner": "ann", "hours": 500, **IN_JUNE},
         {"name": "of-label", "label": "a=b", "hours": 500, **IN_JUNE},
     )

@@ -69,6 +69,23 @@ def at_now(request, ask, tmp_path):
     return lambda *words, config=CONFIG, **more: ask(*words, *source, config=config, **more)
 
 
+def test_no_report_clears_a_part_of_a_card_of_hanging(ask, tmp_path):
+    nodes = [
+        Node("k1", KUBERNETES, "gpu", "a100", 1),
+        Node("k2", KUBERNETES, "gpu", "a100", 1, time_slices=2),
+        Node("n1", SLURM, "gpu", "a100", 1, mig=("3g.40gb",)),
+    ]
+    runs = [Run(n, e.devices, T0, T0 + HOUR, 50) for n, e in zip("ab1", nodes, strict=True)]
+    saved = Site(nodes, runs, T0, T0 + HOUR, detailed=True).save(tmp_path / "saved")
+    store, window = ("--store", "s.db"), ("--since", str(T0), "--until", str(T0 + HOUR))
+    ask("collect", "--once", *window, *store, *saved, config=CONFIG)
+    for source in (saved, store):
+        for name, *by in (["workloads"], ["ledger", "--by", "workload"]):
+            rows = ask(name, *by, *window, *source, config=CONFIG).rows(name)
+            hung = {row["id"][-1]: (row["hung_hours"], row["hung_cost"]) for row in rows}
+            assert hung == {"a": (0, 0), "b": (None, None), "1": (None, None)}, name
+
+
 def test_every_report_tells_of_the_same_hangs(at_now):
     alerts = at_now("alerts", "hung-job")
     found = {row["id"]: row for row in alerts.rows("findings")}

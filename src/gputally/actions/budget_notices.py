@@ -100,7 +100,10 @@ def _notices(data: Dataset, standing: Standing) -> Iterator[_Notice]:
     summary = _summary(data, standing, standing.spent)
     if passed := [share for share in budget.notify_at_pct if spent_pct >= share]:
         share = f"{max(passed):g}%"
-        yield _Notice(standing, share, f"The budget {budget.name} has reached {share}", summary)
+        title = f"The budget {budget.name} has reached {share}"
+        if not standing.is_latest:
+            title = f"The budget {budget.name} reached {share} in a period that has ended"
+        yield _Notice(standing, share, title, summary)
     is_telling = trend and trend.known_seconds >= _LEAST_KNOWN_SHARE * period.seconds
     if is_telling and standing.status == "at risk":
         yield _Notice(standing, "forecast", f"The budget {budget.name} is set to run out", summary)
@@ -134,7 +137,7 @@ def _mailed(data: Dataset, notices: Sequence[_Notice]) -> list[Row]:
         data.remarks.problem(MAIL, TWICE.format(left.to))
     told = {(each.topic, each.to) for each in past if each.status is ActionStatus.DONE}
     rows: list[Row] = []
-    for budget, group in groupby(notices, lambda each: each.standing.budget):
+    for (budget, _), group in groupby(notices, lambda e: (e.standing.budget, e.standing.period)):
         own = list(group)
         try:
             addresses = _addresses(data, book, budget)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 
 from msgspec import Struct
@@ -16,6 +16,7 @@ from gputally.collect.writer import ClusterWriter
 from gputally.dataset.clusters import ClusterState, cluster_states_of, histories
 from gputally.model.autoscalers import KnowsAutoscalers
 from gputally.model.errors import SourceError
+from gputally.model.input_span import EVERY_RUN, days_of, saved_at, span_of, span_text
 from gputally.model.progress import Progress, silent
 from gputally.model.remarks import Remarks
 from gputally.model.runs import Run
@@ -49,6 +50,9 @@ class Sources(Struct):
     scrapes: Scrapes | None = None  # The telemetry is these, so the past cannot be read again.
     name: str | None = None  # For the cluster, where there is no scheduler to name it.
     saved: bool = False  # The schedulers read files.
+    # The files are said to cover the pass from its start, or to its end. Otherwise their runs tell.
+    states_start: bool = False
+    states_end: bool = False
     add_summaries: Callable[[Sequence[Run]], None] | None = None  # From outside the scheduler.
     servers: ServerFeed | None = None
 
@@ -138,6 +142,7 @@ class _Pass:
         self._began = time.monotonic()
         self._writers: list[ClusterWriter] = []
         self._before: dict[ClusterWriter, Window | None] = {}
+        self._covered: dict[ClusterWriter, Window] = {}  # By the files that it is read from.
         self._resumes = False  # It goes on with a pass that was cut off.
         self._others: list[ClusterState] = []
         self._outcomes: list[PassOutcome] = []
@@ -251,6 +256,8 @@ class _Pass:
                 writer.fill_capacity(writer.capacity)
             if self._sources.saved and not cluster.state.files_from:
                 cluster.state.files_from = cluster.state.reached_at or max(1, self._wanted.start)
+            if self._sources.saved and cluster_state:
+                self._covered[writer] = self._covered_by_files(writer, cluster_state.scheduler)
             self._writers.append(writer)
             self._before[writer] = cluster.collected
             self._resumes |= (cluster.state.passed_at or 0) < (cluster.state.reached_at or 0)
@@ -265,6 +272,25 @@ class _Pass:
                 collected=cluster.collected,
             )
         )
+
+    def _covered_by_files(self, writer: ClusterWriter, scheduler: Scheduler) -> Window:
+        runs, calendar, state = [], writer.store.calendar, writer.state
+        with self._remarks.muted(), suppress(SourceError):  # The steps say what is wrong.
+            runs = scheduler.history(EVERY_RUN)
+        if span := span_of(runs):
+            known = state.files_span or span
+            state.files_span = Window(min(known.start, span.start), max(known.end, span.end))
+        days = days_of(span, calendar)
+        start = self._wanted.start if self._sources.states_start else days.start
+        end = min(days.end, (saved_at(runs) or days.end) + _ACCOUNTING_LAG_SECONDS)
+        end = self._wanted.end if self._sources.states_end else end
+        note = f"{writer.cluster.label}: the saved input has {span_text(span, calendar)}."
+        if end < self._wanted.end:
+            note += " To count more time as collected, give --since and --until."
+        else:
+            note += " It is assumed to be complete for the time that is collected from it."
+        self._remarks.note(note)
+        return Window(start, max(start, end))
 
     def _plan(self) -> tuple[list[Window], list[Window]]:
         """What is collected stays in one piece, so it grows only at its two ends."""
@@ -302,6 +328,9 @@ class _Pass:
         elif current:
             self._read_scrapes(self._sources.scrapes, list(due))
         for writer in going:
+            if writer in self._covered:
+                lacking = without([due[writer]], self._covered[writer])
+                writer.state.between_files = joined([*writer.state.between_files, *lacking])
             writer.extend(due[writer])
 
     def _read(self, step: Window, writers: list[ClusterWriter]) -> None:
@@ -399,6 +428,8 @@ class _Pass:
                 for writer, runs in self._listed(writers, step):
                     if runs and writer.cluster_state:
                         writer.take_runs(writer.cluster_state.runs(runs), all_open=False)
+                    if runs is not None:
+                        self._fill_between_files(writer, step)
             for writer in writers if self._readings else ():
                 # A collector that keeps running must not read weeks again whenever it restarts.
                 whole = asked and self._collector.fill_seconds is None
@@ -416,6 +447,13 @@ class _Pass:
             writer.state.files_from = writer.state.files_from if self._sources.saved else None
             writer.state.reviewed_at = self._now
             writer.state.review_seconds = time.monotonic() - began
+
+    def _fill_between_files(self, writer: ClusterWriter, listed: Window) -> None:
+        covered = self._covered.get(writer, listed)
+        if listed.start == self._wanted.start and not self._sources.states_start:
+            listed = Window(covered.start, listed.end)  # The hours before the file's first run.
+        for own in joined([listed], covered):
+            writer.state.between_files = without(writer.state.between_files, own)
 
     def _read_again(self) -> None:
         for writer in self._writers:

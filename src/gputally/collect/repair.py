@@ -98,6 +98,7 @@ def _take_the_rest(writer: ClusterWriter, source: Cluster, whole: Window) -> Non
         ours.several_owners |= theirs.several_owners
         ours.saved_accounting |= theirs.saved_accounting
         ours.unseen = ours.unseen and theirs.unseen
+        ours.between_files = joined([*ours.between_files, *theirs.between_files])
         ours.unread = joined([*ours.unread, *theirs.unread])
         ours.stale = joined([*ours.stale, source.collected])
         renaming.copy_losses(store, source, writer.cluster)

@@ -1,6 +1,7 @@
 """The ledger straight from the schedulers and from telemetry."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 
 from gputally.dataset.base import Dataset
 from gputally.dataset.hangs_live import live_hangs
@@ -8,11 +9,12 @@ from gputally.dataset.ledger_doubts import gaps_in, without_capacity
 from gputally.dataset.live_clusters import compute_live, every_cluster
 from gputally.model.calendar import Calendar
 from gputally.model.errors import SourceError
+from gputally.model.input_span import EVERY_RUN, days_of, saved_at, span_of, span_text
 from gputally.model.ledger import Account, Detail, LedgerEntries, Loss
 from gputally.model.line_details import add_labels
 from gputally.model.runs import Run
 from gputally.model.telemetry import Query, Telemetry
-from gputally.model.window import Window, joined
+from gputally.model.window import Window, joined, without
 from gputally.pipeline.cluster_facts import Wanted, widened
 from gputally.pipeline.cluster_input import ClusterInput
 from gputally.pipeline.health.detection import detect
@@ -64,7 +66,7 @@ def live_account(
     }
     as_given = {each.name for each in clusters if data.offline and each.state.traits.has_accounting}
     unanswered = {each.system for each in data.schedulers} - {each.system for each in clusters}
-    gaps = {}
+    gaps, spans = {}, _input_spans(data, runs)
     for cluster, own_input in zip(clusters, inputs, strict=True):
         until = _input_ends(cluster.runs, asked, data.now) if data.offline else data.now
         is_whole = data.offline or cluster.state.traits.has_accounting
@@ -81,18 +83,39 @@ def live_account(
         gaps=gaps,
         hides_runs=any(why for name, why in unseen.items() if name not in as_given)
         or any(each.source in unanswered for each in data.remarks.problems),
+        beyond_input={
+            each.name: without([asked], days_of(spans[each.system], calendar))
+            for each in clusters
+            if each.system in spans
+        },
+        assumptions=[
+            f"The saved input{f' of {system}' * (len(spans) > 1)} has {span_text(span, calendar)}."
+            + " Those days are assumed to be complete, and no other counts as collected."
+            * bool(span)
+            for system, span in spans.items()
+        ],
     )
+
+
+def _input_spans(data: Dataset, in_window: Sequence[Run]) -> dict[str, Window | None]:
+    """By scheduler. None is needed where a recording or the input itself sets the window."""
+    if not data.offline or data.recorded_window or data.window is None:
+        return {}
+    spans = {}
+    for scheduler in data.schedulers:
+        with data.remarks.muted(), suppress(SourceError):  # The ledger's own reading has said it.
+            own = (run for run in in_window if run.system == scheduler.system)
+            spans[scheduler.system] = span_of([*scheduler.history(EVERY_RUN), *own])
+    return spans
 
 
 def _input_ends(runs: Sequence[Run], window: Window, now: float) -> float:
     """Saved input tells of nothing after it was made. A run that had not ended shows when that was.
 
-    Without one it counts as whole, except for a window that is not over yet.
+    Without one, that is known only for a window that is not over yet.
     """
-    made_at = [run.known_until for run in runs if run.known_until]
-    if made_at or window.end > now:
-        return max([*made_at, *(run.ended_at or run.started_at or 0 for run in runs)], default=0)
-    return now
+    span = span_of(runs)
+    return saved_at(runs) or (now if window.end <= now else span.end if span else 0)
 
 
 def _extent(runs: Sequence[Run], window: Window | None, now: float) -> Window:

@@ -9,6 +9,7 @@ from gputally.dataset.ledger_doubts import gaps_in, without_capacity
 from gputally.model.calendar import Calendar
 from gputally.model.errors import SourceError
 from gputally.model.hangs import Hang
+from gputally.model.input_span import span_text
 from gputally.model.ledger import Account, Detail, LedgerEntries, Line
 from gputally.model.line_details import add_labels
 from gputally.model.window import Window, iso_utc, joined
@@ -62,7 +63,23 @@ def stored_account(
             asked=data.window,
             gaps={each.name: _gaps(data, each, data.window) for each in clusters},
             hides_runs=any(why for name, why in unseen.items() if name not in as_given),
+            assumptions=[
+                _from_files(each, store.calendar)
+                for each in clusters
+                if (each.state.files_from or data.window.end) < data.window.end
+            ],
         )
+
+
+def _from_files(cluster: Cluster, calendar: Calendar) -> str:
+    text = f"Runs on {cluster.label} come from saved input, which is assumed to be complete."
+    if span := cluster.state.files_span:
+        text += f" It has {span_text(span, calendar)}."
+    if any(each.source == cluster.system for each in cluster.state.problems):
+        text += " Part of the latest file could not be read."
+    if not SYSTEMS[cluster.system].TRAITS.has_accounting:
+        text += " Those deleted before it was saved are missing."
+    return text
 
 
 def _gaps(data: "StoredDataset", cluster: Cluster, asked: Window) -> list[Window]:
@@ -71,12 +88,12 @@ def _gaps(data: "StoredDataset", cluster: Cluster, asked: Window) -> list[Window
     # Collectors do not keep step, and one that is minutes behind the others leaves no gap.
     end = data.now if own.end > data.now - data.behind_seconds else own.end
     known = Window(own.start, cluster.state.unlisted_from or end)
-    if SYSTEMS[cluster.system].TRAITS.has_accounting:
-        return gaps_in(asked, known, ())
-    # Saved input counts as whole, in a store too.
-    watched = joined([asked], Window(0, cluster.state.files_from or asked.end))
-    capacity = [each for own in watched for each in capacity_in(data.store, cluster, own)]
-    return gaps_in(asked, known, capacity)
+    capacity = []
+    if not SYSTEMS[cluster.system].TRAITS.has_accounting:
+        # Saved input is assumed to be complete for the time that it covers.
+        watched = joined([asked], Window(0, cluster.state.files_from or asked.end))
+        capacity = [each for own in watched for each in capacity_in(data.store, cluster, own)]
+    return joined([*gaps_in(asked, known, capacity), *cluster.state.between_files], asked)
 
 
 def _answerable(data: "StoredDataset", clusters: list[Cluster], asked: Window) -> Window:

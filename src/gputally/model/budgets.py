@@ -1,5 +1,6 @@
 """A budget: how much somebody means to spend, and in which time."""
 
+from collections.abc import Iterator
 from typing import Annotated
 
 from msgspec import Meta, Struct, field
@@ -52,6 +53,13 @@ class Budget(Struct, frozen=True, kw_only=True, rename="kebab"):
         anchor = calendar.local(start).date() if self.since else None
         own = period_around(max(start, min(instant, end - 1)), self.every, calendar, anchor)
         return Window(max(start, own.start), min(end, own.end))
+
+    def periods_back(self, instant: float, calendar: Calendar) -> Iterator[Window]:
+        """`period_at`, and then each before it."""
+        period = self.period_at(instant, calendar)
+        yield period
+        while (before := self.period_at(period.start - 1, calendar)).end <= period.start:
+            yield (period := before)
 
     def _fault(self) -> str | None:
         if (self.cost is None) == (self.hours is None):

@@ -8,7 +8,7 @@ from msgspec import Struct
 from gputally.model.calendar import Calendar
 from gputally.model.prices import Price
 from gputally.model.units import SECONDS_PER_HOUR
-from gputally.model.window import Window
+from gputally.model.window import Window, joined
 
 NONE = "(none)"  # A pod has no priority class, or a run lacks a label. None is "not known".
 
@@ -94,6 +94,7 @@ class Key(Struct, frozen=True, kw_only=True, gc=False, omit_defaults=True, cache
     stretch: int = 0  # Of its run: see dating.py.
     qos: str | None = None
     has_qos: bool = False  # Store formats 1 and 2 have it only in the run.
+    shared: bool = False  # Parts of cards were held. Store formats 1 and 2 do not say.
     # Never stored, and filled only where a Detail asks for them.
     node: str | None = None
     labels: tuple[str | None, ...] = ()  # The values of Detail.labels.
@@ -180,6 +181,12 @@ class Account(Struct, kw_only=True):
     # For every cluster: the times of `asked` whose runs are missing, all of them or some.
     gaps: dict[str | None, list[Window]]
     hides_runs: bool  # A scheduler did not answer, or does not show the reader everybody's.
+    # The days before and after a file's runs. They may have been quiet, or not been saved.
+    beyond_input: dict[str | None, list[Window]] = {}
+    assumptions: list[str] = []  # About saved input. A closed statement keeps them.
+
+    def uncollected(self, cluster: str | None) -> list[Window]:
+        return joined([*self.gaps.get(cluster, ()), *self.beyond_input.get(cluster, ())])
 
     @property
     def is_partial(self) -> bool:
@@ -187,5 +194,5 @@ class Account(Struct, kw_only=True):
 
     def is_partial_in(self, window: Window, clusters: Collection[str | None] = ()) -> bool:
         """Of those clusters, or else of all."""
-        gaps = (gap for name in clusters or self.gaps for gap in self.gaps.get(name, ()))
+        gaps = (gap for name in clusters or self.gaps for gap in self.uncollected(name))
         return self.hides_runs or any(window.overlap_seconds(gap.start, gap.end) for gap in gaps)

@@ -74,6 +74,9 @@ class Collecting:
         name = settings.cluster[0] if settings.cluster else None
         sources = Sources(data.schedulers, telemetry, data.remarks, self._scrapes, name)
         sources.saved, sources.servers = data.offline, feed
+        if stated := window if data.offline else None:
+            sources.states_start = bool(stated.start)
+            sources.states_end = bool(settings.since or settings.until or data.recorded_window)
         if settings.use_external_db:
             from gputally.dataset.connect.jobstats import add_external_summaries
 

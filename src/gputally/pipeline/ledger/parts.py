@@ -13,7 +13,7 @@ from gputally.model.catalogue import mig_profile
 from gputally.model.ledger import Key
 from gputally.model.line_details import qos_of
 from gputally.model.readings import Device, DeviceKind
-from gputally.model.runs import Grant, Run
+from gputally.model.runs import Grant, Run, Sharing
 
 Place = tuple[str, str | None]  # A node, and a model that it has.
 
@@ -114,6 +114,7 @@ class NodeModels:
             stretch=len(run.earlier),
             qos=qos_of(run),
             has_qos=True,
+            shared=any(grant.sharing is not Sharing.NONE for grant in run.grants),
         )
         return Part(number, allocation, key, 0.0, [], [], pools)
 

@@ -13,6 +13,11 @@ class Spending(Struct):
 
     amounts: dict[float, float]  # By the start of a piece of the period.
     gaps: list[Window]  # In these, some of it or all may be missing.
+    beyond_input: list[Window]
+
+    def collected_seconds(self, window: Window) -> float:
+        lacking = joined([*self.gaps, *self.beyond_input], window)
+        return window.seconds - sum(each.seconds for each in lacking)
 
     def known_seconds(self, window: Window) -> float:
         return window.seconds - sum(each.seconds for each in joined(self.gaps, window))

@@ -31,6 +31,11 @@ _COLUMNS = [
     *(Column(name, Kind.FLAG, shown=False) for name in ("ended", "indicative")),
     Column("unpriced_hours", Kind.DECIMAL, shown=False),
 ]
+_EARLIER = {
+    "forecast": Column("forecast", Kind.DECIMAL, shown=False),
+    "runs_out_at": Column("runs_out_at", Kind.TIME, "Ran out", optional=True, spare=2),
+    "until": Column("until", Kind.TIME),
+}
 _BURN_DOWN = [
     Column("name"),
     Column("day"),
@@ -44,7 +49,11 @@ def unit_of(data: Dataset, standing: Standing) -> str:
 
 
 def budgets_report(data: Dataset, standings: Sequence[Standing]) -> Report:
-    ordered = sorted(standings, key=lambda s: (s.now >= s.period.end, _URGENCY.index(s.status)))
+    ordered = sorted(
+        (each for each in standings if each.is_latest),
+        key=lambda each: (each.now >= each.period.end, _URGENCY.index(each.status)),
+    )
+    earlier = [_row(data, each) for each in standings if not each.is_latest]
     tables = [
         Table(
             name="budgets",
@@ -53,6 +62,14 @@ def budgets_report(data: Dataset, standings: Sequence[Standing]) -> Report:
             rows=[_row(data, each) for each in ordered],
             if_empty="There is none. They are set in the config: "
             "`budgets: [{name: bio, group: bio, cost: 5000, every: month}]`",
+            csv_decimals=CSV_DECIMALS,
+        ),
+        Table(
+            name="earlier",
+            title="Earlier periods",
+            columns=[_EARLIER.get(each.name, each) for each in _COLUMNS],
+            rows=earlier,
+            shown=bool(earlier),
             csv_decimals=CSV_DECIMALS,
         ),
         Table(
@@ -121,7 +138,7 @@ def _headline(standings: Sequence[Standing]) -> str | None:
 
 def _notes(standings: Sequence[Standing]) -> Iterator[str]:
     """They name no budget, since not every reader of a page may see all of them."""
-    if any(each.collected_pct not in (None, 100) for each in standings):
+    if any(each.has_gaps for each in standings):
         yield (
             "Part of a period was not collected. `spent` has only what was seen; the forecast "
             "counts the missing time at the pace of the rest."

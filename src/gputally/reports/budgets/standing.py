@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import pairwise
+from itertools import islice, pairwise
 
 from msgspec import Struct
 
@@ -17,16 +17,20 @@ from gputally.model.units import SECONDS_PER_HOUR
 from gputally.model.window import Window, joined
 from gputally.reports.budgets.forecast import Spending, Trend, trend_of
 
+_MOST_PERIODS = 60
+
 
 class Standing(Struct, kw_only=True):
     budget: Budget
     period: Window
     now: float
+    is_latest: bool  # Of that budget's periods.
     # What was seen, in order, in pieces of at most a day. Missing time may have added to it.
     spending: list[tuple[Window, float]] = []
     spent: float | None = None
     trend: Trend | None = None  # None where too little is known for a forecast.
     collected_pct: float | None = None  # Of the period so far.
+    has_gaps: bool = False  # Time that is known to be missing.
     unpriced_hours: float = 0
     indicative: bool = False  # Some of the cost is at a cloud's list price.
 
@@ -80,13 +84,31 @@ def standings(data: Dataset, names: Sequence[str] = ()) -> list[Standing]:
             hint = nearest(name, known) if known else "The config has none."
             raise UsageError(f"--name: there is no budget {name!r}. {hint}")
     chosen = [each for each in budgets if not names or each.name in names]
-    # At the very end of a period, it is the one that is asked about.
-    periods = {each: each.period_at(now - 1e-3, data.calendar) for each in chosen}
+    periods = {each: _listed_periods(data, each, now) for each in chosen}
     alike = defaultdict(list)
-    for budget, period in periods.items():
-        alike[period].append(budget)
+    for budget, listed in periods.items():
+        for period in listed:
+            alike[period].append(budget)
     readers = {period: _Period(data, period, now, own) for period, own in alike.items()}
-    return [readers[period].standing(budget) for budget, period in periods.items()]
+    return [
+        readers[period].standing(budget, is_latest=period == listed[0])
+        for budget, listed in periods.items()
+        for period in listed
+    ]
+
+
+def _listed_periods(data: Dataset, budget: Budget, now: float) -> list[Window]:
+    """The latest and the one before it, or those back to --since. Each is a reading of its own."""
+    # At the very end of a period, it is the one that is asked about.
+    latest, *earlier = islice(budget.periods_back(now - 1e-3, data.calendar), _MOST_PERIODS + 1)
+    since = data.window.start if data.window and "since" in data.config.named else latest.start - 1
+    since = max(since, data.collected.start) if data.collected else since
+    listed = [latest, *(each for each in earlier if each.end > since)]
+    if len(listed) > _MOST_PERIODS:
+        data.remarks.note(
+            f"At most {_MOST_PERIODS} periods are listed. --until shows earlier ones."
+        )
+    return listed[:_MOST_PERIODS]
 
 
 class _Period:
@@ -101,14 +123,16 @@ class _Period:
         if self._elapsed.seconds > 0 and (known := joined([asked], data.collected)):
             ledger = priced_ledger(data, known[0], detail=Detail(labels=self._labels), every="day")
             self._account = ledger.account
+            for each in ledger.account.assumptions:
+                data.remarks.note(each)
             self._lines = [line for line in ledger.lines if line.amounts.held > 1e-4]
 
-    def standing(self, budget: Budget) -> Standing:
-        standing = Standing(budget=budget, period=self._period, now=self._now)
+    def standing(self, budget: Budget, *, is_latest: bool) -> Standing:
+        standing = Standing(budget=budget, period=self._period, now=self._now, is_latest=is_latest)
         if self._elapsed.seconds <= 0:
             standing.spent = 0.0
         elif self._account is None:
-            standing.collected_pct = 0.0
+            standing.collected_pct, standing.has_gaps = 0.0, True
         else:
             self._fill(standing, self._account)
         return standing
@@ -116,7 +140,7 @@ class _Period:
     def _fill(self, standing: Standing, account: Account) -> None:
         budget, pieces = standing.budget, [Window(*pair) for pair in pairwise(account.edges)]
         clusters = {
-            name: Spending(defaultdict(float), list(gaps))
+            name: Spending(defaultdict(float), list(gaps), account.beyond_input.get(name, []))
             for name, gaps in account.gaps.items()
             if budget.cluster in (None, name)
         }
@@ -139,8 +163,11 @@ class _Period:
             return
         counted = self._counted(clusters, account.window)
         collected = min(each.known_seconds(account.window) for each in counted)
-        standing.collected_pct = min(100.0, round(100 * collected / self._elapsed.seconds, 6))
-        if (standing.unpriced_hours and not has_price) or not (collected or counted[0].amounts):
+        standing.has_gaps = round(collected / self._elapsed.seconds, 8) < 1
+        # The pace takes the days beyond a file's runs for quiet, but they are not called collected.
+        shown = min(each.collected_seconds(account.window) for each in counted)
+        standing.collected_pct = min(100.0, round(100 * shown / self._elapsed.seconds, 6))
+        if (standing.unpriced_hours and not has_price) or not (shown or counted[0].amounts):
             return
         standing.spending = [
             (piece, sum(each.amounts.get(piece.start, 0) for each in counted)) for piece in pieces

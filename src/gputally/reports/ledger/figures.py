@@ -25,14 +25,16 @@ def figures(subtotal: Subtotal, currency: str, co2_kg_per_kwh: float | None) -> 
         "held_hours": as_hours(each.held),
         "borrowed_hours": as_hours(each.borrowed),
         "used_hours": as_hours(each.used + each.summary_used),
-        "hung_hours": as_hours(each.hung) if energy_kwh else None,  # Only power can tell.
+        "hung_hours": as_hours(each.hung) if subtotal.tells_hangs else None,
         "unused_hours": as_hours(_unused(each)),
         "unmeasured_hours": as_hours(each.unsampled - each.summary_used - each.summary_unused),
         "cost": as_money(cost),
         "spread_cost": as_money(subtotal.spread_cost),
         "charged_cost": as_money(cost and cost + (subtotal.spread_cost or 0)),
         "unused_cost": as_money(subtotal.cost(_unused)),
-        "hung_cost": as_money(subtotal.cost(lambda part: part.hung)) if energy_kwh else None,
+        "hung_cost": as_money(subtotal.cost(lambda part: part.hung))
+        if subtotal.tells_hangs
+        else None,
         "free_cost": as_money(subtotal.cost(lambda part: part.free)),
         "stranded_cost": as_money(subtotal.cost(lambda part: part.stranded)),
         "unavailable_cost": as_money(subtotal.cost(lambda part: part.unavailable)),

@@ -88,7 +88,9 @@ def _comparison(data: Dataset, tables: LedgerTables) -> Comparison:
 
 def _unknowns(tables: LedgerTables) -> Iterator[str]:
     account, grouping = tables.account, tables.grouping
-    for cluster, gaps in account.gaps.items() if account.entries.lines else ():
+    yield from account.assumptions
+    for cluster in account.gaps if account.entries.lines else ():
+        gaps = account.uncollected(cluster)
         if seconds := sum(each.seconds for each in joined(gaps, account.window)):
             yield (
                 f"The period is partial: for {duration_text(seconds)} of it, runs of "

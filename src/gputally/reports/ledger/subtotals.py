@@ -6,7 +6,8 @@ from typing import TypeVar
 
 from msgspec import Struct
 
-from gputally.model.ledger import Amounts, PricedLine, added
+from gputally.model.catalogue import mig_profile
+from gputally.model.ledger import Amounts, Key, PricedLine, added
 from gputally.model.prices import Price
 
 K = TypeVar("K", bound=Hashable)
@@ -18,6 +19,7 @@ class Subtotal(Struct):
     by_price: dict[Price | None, Amounts]
     clusters: set[str | None]
     spread_cost: float | None
+    tells_hangs: bool  # Only the power of whole cards does.
 
     @property
     def amounts(self) -> Amounts:
@@ -48,4 +50,9 @@ def subtotal(lines: Sequence[PricedLine]) -> Subtotal:
         {price: added(own) if own[1:] else own[0] for price, own in by_price.items()},
         {line.key.cluster for line in lines},
         sum(spread) if spread else None,
+        any(line.amounts.hung or (line.amounts.joules and _is_whole(line.key)) for line in lines),
     )
+
+
+def _is_whole(key: Key) -> bool:
+    return not (key.shared or mig_profile(key.model))

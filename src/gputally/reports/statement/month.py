@@ -67,6 +67,7 @@ class _Draft:
             lines=[*lines, *credits_for(lines, self._settings.credit)],
             collected_pct=100 - 100 * sum(missing.values()) / (len(missing) or 1) / window.seconds,
             doubts=list(self._doubts(ledger.account, missing)),
+            notes=list(ledger.account.assumptions),
         )
         self._correct(statement)
         if to_close:
@@ -79,8 +80,8 @@ class _Draft:
     def _missing_seconds(self, account: Account) -> dict[str | None, float]:
         retired = account.gaps.keys() & self._settings.retired_clusters
         return {
-            cluster: sum(gap.seconds for gap in gaps)
-            for cluster, gaps in account.gaps.items()
+            cluster: sum(gap.seconds for gap in account.uncollected(cluster))
+            for cluster in account.gaps
             if cluster not in retired or retired == account.gaps.keys()
         }
 
@@ -89,7 +90,7 @@ class _Draft:
             yield f"{self._month} has not ended."
         for cluster in missing:
             # What lies ahead is no gap in the collection.
-            if gaps := [each for each in account.gaps[cluster] if not self._is_ahead(each)]:
+            if gaps := [each for each in account.uncollected(cluster) if not self._is_ahead(each)]:
                 start, end = map(account.calendar.local, (gaps[0].start, gaps[0].end))
                 yield (
                     f"Runs{f' on {cluster}' if cluster else ''} may be missing from "
