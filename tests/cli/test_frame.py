@@ -54,7 +54,7 @@ def test_watch_reads_again_until_interrupted(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "status", "words"),
     [
-        ("help", 0, "Commands:"),
+        ("help", 0, "If you run jobs:"),
         ("help ledger", 0, "Where every GPU-hour went"),
         ("--since 1d ledger", 2, "Options follow the command"),
         ("free --context lab --scheduler none", 1, "needs a scheduler"),

@@ -67,6 +67,7 @@ def readings(run, util, *, watts=None, step=60, start=None, end=None):
 class World:
     system = "slurm"
     scrapes = None
+    has_servers = False
 
     def __init__(self, runs=(), series=(), nodes=None, now=T0 + DAY, name="alpha"):
         self.runs, self.series, self.now = list(runs), list(series), now
@@ -122,12 +123,15 @@ class World:
         return [told(run) if run.summary else Usage(missing="no summary") for run in runs]
 
     def telemetry(self, remarks):
+        feed = self._feed(remarks)
+        return feed and CleanedFeed(feed, remarks, 180)
+
+    def _feed(self, remarks):
         cut = [(labels, [s for s in each if s[0] <= self.now]) for labels, each in self.series]
         if not (cut := [pair for pair in cut if pair[1]]):
             return None
         saved = recognize(reply(cut), "simulated")
-        feed = ExporterFeed(TelemetrySettings(), remarks, self.now, saved=saved)
-        return CleanedFeed(feed, remarks, 180)
+        return ExporterFeed(TelemetrySettings(), remarks, self.now, saved=saved)
 
     def collect(self, location, *, at=None, since=T0, zone="UTC", simulated=False, **settings):
         """One pass, by a new collector. `at` moves the clock, to that many hours after T0."""
@@ -137,6 +141,7 @@ class World:
         collector = Collector(store, CollectSettings(**settings), clock=lambda: self.now)
         try:
             sources = Sources([self], self.telemetry(self.remarks), self.remarks, self.scrapes)
+            sources.servers = self._feed(self.remarks) if self.has_servers else None
             return collector.run_once(sources, since=since)
         finally:
             store.database.close()

@@ -64,6 +64,16 @@ def test_a_store_of_every_format_is_read_and_collected_into(ask, version, tmp_pa
     assert stored(file).hours("capacity", "held") == pytest.approx([8 * 73, 62])
 
 
+@pytest.mark.parametrize("version", FORMATS[2:])
+def test_a_kept_closed_month_and_a_servers_tokens_are_read(ask, version, tmp_path):
+    file = unpacked(version, tmp_path)
+    # 62 hours at the 2 USD of that time, whatever the price is now.
+    month = ask("statement", "--month", "2026-05", "--store", file, config="prices: {a100: 9}")
+    assert (month.total("lines")["cost"], month.rows("period")[0]["closed_by"]) == (124, "ann")
+    [server] = ask("inference", "--store", file).rows("servers")
+    assert server["output_tokens"] == 71_990  # Its counter's last value.
+
+
 def test_a_newer_store_is_refused_untouched(ask, store_location):
     made = Store.for_writing(store_location).database
     made.run("UPDATE alembic_version SET version_num = '99'")
