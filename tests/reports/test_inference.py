@@ -59,6 +59,7 @@ def site_of_traps():
     triton(site)
     restarts(site)
     copies(site)
+    relabelled(site)
     spread_and_split(site)
     silences(site)
     return site
@@ -128,7 +129,48 @@ def copies(site):
     site.counter("prompt_tokens_total", site.pod("app-0", "Deployment/app"), 5)
 
 
+def relabelled(site):
+    """Each of these has made 10 tokens a step."""
+    out, counts = "vllm:generation_tokens_total", [5000 + 10 * n for n in range(STEPS + 1)]
+
+    def pod(name, **more):
+        return site.pod(f"{name}-0", f"Deployment/{name}", **more) | MODEL
+
+    # One scraper copies the pod's labels, and one of those is changed.
+    own = pod("pod-labels")
+    copied = own | {"job": "pods", "model": "big", "engine": "vllm", "exported_engine": "1"}
+    site.add(out, own | {"job": "monitor", "engine": "1"}, counts)
+    site.add(out, copied | {"version": "v1"}, counts[:50])
+    site.add(out, copied | {"version": "v2"}, [None] * 50 + counts[50:])
+    # A collector hands on what it scraped a while ago, twice as often as it scrapes.
+    own = pod("collector")
+    site.add(out, own | {"job": "direct"}, counts)
+    through = {"job": "otel", "instance": "otel:8889", "exported_instance": own["instance"]}
+    samples = [(T0 + n * MINUTE + s, counts[n - 1]) for n in range(1, STEPS) for s in (20, 50)]
+    site.series.append(({"__name__": "vllm_generation_tokens_total", **own, **through}, samples))
+    own = pod("mesh")
+    site.add(out, own | {"job": "monitor"}, counts)
+    site.add(out, own | {"job": "pods", "instance": "mesh-0:15020"}, counts)
+    for name, jobs, firsts in (("two-ports", "aa", (900, 900)), ("two-jobs", "ab", (0, 9000))):
+        own = pod(name)
+        for port, job, first in zip("01", jobs, firsts, strict=True):
+            site.counter(out, own | {"job": job, "instance": f"{name}-0:800{port}"}, 5, first)
+    own = pod("plain-too")
+    site.add(out, own | {"engine": "0"}, counts)
+    site.add("generation_tokens_total", own, counts)
+    # Its model took long to load, or it was not scraped at first.
+    site.add(out, pod("slow", started=T0), [None] * 70 + [10 * n for n in range(70, STEPS + 1)])
+    # Prometheus dropped its counter for the first hour.
+    own = pod("undropped")
+    site.add("vllm:num_requests_waiting", own, 0)
+    site.add(out, own, [None] * 60 + [9e8 + 20 * n for n in range(61)])
+
+
 def spread_and_split(site):
+    ray = {"ray.io/cluster": "ray"}
+    site.vllm(site.pod("ray-head-x7k2p", "RayCluster/ray", labels=ray, gpus=0))
+    for number in "01":
+        site.pod(f"ray-gpu-worker-{number}", "RayCluster/ray", labels=ray, gpus=2)
     for group in "01":
         labels = {f"{LWS}/name": "big", f"{LWS}/group-index": group}
         site.vllm(site.pod(f"big-{group}", "LeaderWorkerSet/big", labels=labels, gpus=int(group)))
@@ -227,7 +269,14 @@ def test_two_names_and_two_scrapers_count_once(servers):
     assert servers["split"]["output_tokens"] == 10 * STEPS
 
 
+def test_other_labels_and_late_copies_add_no_token(servers):
+    names = "pod-labels collector mesh two-ports two-jobs plain-too slow undropped".split()
+    assert {name: servers[name]["output_tokens"] for name in names} == dict.fromkeys(names, 1200)
+
+
 def test_a_replica_over_several_pods_is_one(servers):
+    ray = servers["ray"]
+    assert (ray["replicas"], delivered(ray), ray["cost"]) == (1, USUAL, 4 * 6)
     big = servers["big"]
     assert (big["replicas"], big["requests"], big["cost"]) == (2, 2 * STEPS, 5 * 6)
     assert (big["coverage_pct"], big["replicas_needed"]) == (100, 1)
@@ -297,16 +346,54 @@ def test_the_counts_outlast_retention_a_merge_and_a_backup(ask, tmp_path, store_
 
 
 def test_a_slurm_job_is_a_server_where_a_series_names_it(ask, tmp_path):
-    node = Node("a1", SLURM, "gpu", "a100", 2)
-    jobs = [Run(name, [node.devices[n]], T0, T0 + 2 * HOUR, 80) for n, name in enumerate("78")]
-    files = Site([node], jobs, T0, T0 + 2 * HOUR).save(tmp_path / "site")
+    nodes = [Node(name, SLURM, "gpu", "a100", 2) for name in ("a1", "a2")]
+    jobs = [
+        Run(name, [node.devices[n] for node in nodes], T0, T0 + 2 * HOUR, 80)
+        for n, name in enumerate("78")
+    ]
+    files = Site(nodes, jobs, T0, T0 + 2 * HOUR).save(tmp_path / "site")
     site = Servers()
     site.vllm({"slurm_job_id": "7", "instance": "a1:8000"})
     files += site.save(tmp_path)[2:]
     assert ask("collect", *files, "--store", "s.db", *site.window).status == 0
     for source in (files, ["--store", "s.db"]):
         [row] = ask("inference", *source, *site.window, config="prices: {a100: 2}").rows("servers")
-        assert (row["id"], row["owner"], row["cost"], delivered(row)) == ("7", "ann", 4, USUAL)
+        assert (row["id"], row["owner"], row["cost"], delivered(row)) == ("7", "ann", 8, USUAL)
+        assert (row["replicas"], row["coverage_pct"]) == (1, 100)  # One of its two nodes exports.
+
+
+def test_doctor_names_the_servers_and_those_without_metrics(ask, tmp_path):
+    def check():
+        outcome = ask("doctor", *site.save(tmp_path), *site.window)
+        [row] = [each for each in outcome.rows("checks") if each["check"] == "model-servers"]
+        return row["status"], row["detail"], "--enable-metrics" in (row["remedy"] or "")
+
+    site, seen = Servers(step=300), "Metrics of 1 server: ml/Deployment/chat (vllm)."
+    site.deployment("chat", 1)
+    site.pod("train-0", "Job/train-llm")
+    site.pod("loading-0", "Deployment/vllm-loading", started=site.end - MINUTE)
+    assert check() == ("ok", seen, False)
+    site.pod("chat-1", "Deployment/chat")
+    site.pod("mute-0", "Deployment/sglang")
+    site.pod("desktop-0", "Deployment/desktop")
+    site.vllm({"instance": "10.0.0.9:8000"})
+    assert check() == (
+        "warning",
+        f"{seen} Metrics of no known GPU workload: 10.0.0.9:8000. "
+        "Without metrics: ml/Deployment/sglang. "
+        "With metrics of only some pods, or part of the time: ml/Deployment/chat. "
+        "Without metrics, but perhaps no model server: ml/Deployment/desktop.",
+        True,
+    )
+
+
+def test_a_total_cost_per_token_is_of_the_servers_that_count_those_tokens(ask, tmp_path):
+    site = Servers(step=1200)
+    site.deployment("chat", 1)
+    site.counter("vllm:generation_tokens_total", site.pod("out-0", "Deployment/out"), 30)
+    total = ask("inference", *site.save(tmp_path), *site.window, config=CONFIG).total("servers")
+    assert total["cost_per_million_tokens"] == pytest.approx(6 / 660 * 1e6)
+    assert total["cost_per_million_output_tokens"] == pytest.approx(12 / (60 + 180) * 1e6)
 
 
 def test_one_scrape_gives_gauges_and_no_growth(ask):

@@ -46,6 +46,13 @@ def test_cache_batch_and_queue_decide(ask, tmp_path):
     }
     for name, load in loads.items():
         site.deployment(name, 8, **load)
+    for number in range(8):
+        site.vllm(site.pod(f"uneven-{number}", "Deployment/uneven"), cache=0.01 if number else 0.9)
+        # Six of the eight went three days ago, or three hours ago.
+        for name, hours in (("shrunk", 28), ("shrinking", 97)):
+            ended = T0 + hours * HOUR if number > 1 else None
+            pod = site.pod(f"{name}-{number}", f"Deployment/{name}", ended=ended)
+            site.vllm(pod, cache=0.01)
     for name in ("slots", "one-slot", "no-gauges"):
         without(site, name, "cache")
     without(site, "no-gauges", "num_requests")
@@ -64,7 +71,12 @@ def test_cache_batch_and_queue_decide(ask, tmp_path):
         "slots-taken": (8, "ok"),
         "one-slot": (8, "ok"),
         "no-gauges": (None, None),
+        "uneven": (8, "ok"),
+        "shrunk": (2, "ok"),
+        "shrinking": (4, "ok"),
     }
+    assert found["uneven"]["basis"].endswith("That is a mean: one had 90% of its cache in use.")
+    assert found["shrinking"]["basis"].endswith("It had more replicas then.")
     assert found["quiet"]["basis"] == (
         "At the busiest in 4d 4h measured, a replica had 1% of its cache in use, 1 request "
         "running, 0 waiting. At most half go at a time."

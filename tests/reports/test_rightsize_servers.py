@@ -32,6 +32,7 @@ def inputs(tmp_path_factory):
         site.objects += [autoscaler(f"hpa-{name}", 4, 4 if load is FULL else 9)]
         site.objects += [autoscaler(f"keda-{name}", 1, 9, owner=keda)]
     site.deployment("office", 4, cache=by_day)
+    site.deployment("burst", 2, cache=lambda at: 0.65 if at == T0 + 50 * HOUR else 0.01)
     site.deployment("paused", 1, requests=lambda at: int(at <= T0 + 49 * HOUR), running=0)
     site.deployment("unscraped", 1, **UNUSED)
     site.pod("unscraped-1", "Deployment/unscraped")
@@ -102,6 +103,14 @@ def test_reserved_memory_moves_no_server_and_an_autoscaler_is_left_to_scale(ask,
         outcome = ask("rightsize", f"ml/Deployment/{name}", *inputs["store"], config=CONFIG)
         [row] = outcome.rows("advice")
         assert (words in row["basis"], row["change"]) == (True, None)
+
+
+def test_more_replicas_are_qualified_where_a_pod_exports_nothing(ask, tmp_path):
+    site = Servers(step=300)
+    site.vllm(site.pod("wide-0", "StatefulSet/wide"), **FULL)
+    site.pod("wide-1", "StatefulSet/wide")
+    [row] = ask("rightsize", *site.save(tmp_path), *site.window, config=CONFIG).rows("advice")
+    assert row["caveat"].startswith("Some of its pods export nothing")
 
 
 def test_advice_says_what_it_could_not_see(ask, tmp_path):

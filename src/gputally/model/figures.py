@@ -4,6 +4,7 @@ import math
 
 from msgspec import Struct
 
+from gputally.model.catalogue import mig_share
 from gputally.model.idle import is_idle
 from gputally.model.runs import Run, Sharing
 from gputally.model.usage import Evidence, GpuUse, HostUse, Usage
@@ -54,7 +55,7 @@ def figures_of(run: Run, usage: Usage) -> Figures:
     ):
         figures.devices = len(gpus)  # Two time slices may be of one card.
     if figures.devices:
-        _add_utilisation(figures, gpus, run.elapsed_seconds or 1)
+        _add_utilisation(figures, gpus, run.elapsed_seconds or 1, by_size=run.is_pod)
         _add_memory(figures, gpus)
     # A sum over some of the nodes would pass for the whole job's.
     if hosts and (len(hosts) >= (len(run.nodes) or run.node_count or 0) or hosts[0].node is None):
@@ -62,8 +63,11 @@ def figures_of(run: Run, usage: Usage) -> Figures:
     return figures
 
 
-def _add_utilisation(figures: Figures, gpus: tuple[GpuUse, ...], elapsed: float) -> None:
-    covered = busy_seconds = high = 0.0
+def _add_utilisation(
+    figures: Figures, gpus: tuple[GpuUse, ...], elapsed: float, *, by_size: bool
+) -> None:
+    """A pod counts in physical cards. A job's MIG instance is 1, as in its stored summary."""
+    covered = weights = busy_seconds = high = 0.0
     low, least = math.inf, None
     for gpu in gpus:
         if gpu.whole_card:
@@ -73,14 +77,18 @@ def _add_utilisation(figures: Figures, gpus: tuple[GpuUse, ...], elapsed: float)
         figures.util_devices += 1
         figures.idle_devices += is_idle(gpu)
         covered += gpu.coverage
-        busy_seconds += elapsed * gpu.coverage * (util / 100)
+        weight = gpu.coverage
+        if by_size and gpu.instance is not None:
+            weight *= mig_share(gpu.profile, gpu.model) or 1
+        weights += weight
+        busy_seconds += elapsed * weight * (util / 100)
         if util < low:
             low, least = util, gpu
         if util > high:
             high = util
     figures.coverage = covered / max(figures.devices, len(gpus))
     if covered and least:
-        mean = 100 * busy_seconds / (elapsed * covered)
+        mean = 100 * busy_seconds / (elapsed * weights)
         # Rounded, so that the noise of adding floats cannot tip a job over a threshold.
         figures.util_pct, figures.util_rounded_pct = round(mean, 9), round(mean, 1)
         figures.util_low_pct, figures.util_high_pct = low, high

@@ -17,6 +17,7 @@ COUNTERS = (
 GAUGES = ("cache_pct", "running", "waiting")
 POD, JOB, ADDRESS = "pod", "job", "address"
 PREFILL, DECODE = "prefill", "decode"
+RAY_CLUSTER = "ray.io/cluster"  # KubeRay's label. The head's pod is CLUSTER-head[-SUFFIX].
 
 HOLDER = ("cluster", "kind", "holder")  # `kind` is POD, JOB or ADDRESS. `cluster` is only a label.
 DESCRIPTION = ("engine", "model", "role")

@@ -23,6 +23,7 @@ COUNTED_SCHEMA: dict[str, pl.DataType] = {
 NOTHING_COUNTED = pl.DataFrame(schema=COUNTED_SCHEMA)
 _USUAL_GAP_SECONDS = 330  # A longer silence is unmeasured, unless the series is always that sparse.
 _OUT_OF_ORDER_SECONDS = 10  # Two scrapers' samples that are this close may be dated the wrong way.
+_MOST_IN_FIRST_SCRAPE = 1_000_000  # A counter that appears with more was not being kept before.
 _LATE_SERIES_SECONDS = 120  # Saved queries that were made one after another differ by less.
 
 _time, _value = pl.col("time"), pl.col("value")
@@ -49,15 +50,13 @@ def count(
         for end in ("first", "last")
     )
     rows = pl.concat([*ends, new], how="diagonal").sort("key", "time", maintain_order=True)
-    copy = pl.col("copy")
-    swapped = (_time.diff() < _OUT_OF_ORDER_SECONDS) & (copy != copy.shift())
-    rows = rows.filter(~(_continues & (_value.diff() < 0) & swapped).fill_null(False))
+    rows = _without_lagging(rows, series.filter(_is_counter)["key"])
     spans = rows.group_by("key").agg(
         first_at=_time.first(),
         first=_value.first(),
         last_at=_time.last(),
         last=_value.last(),
-        last_copy=copy.last(),
+        last_copy=pl.col("copy").last(),
         usual_gap=pl.when(pl.len() > 4).then(_time.diff().median()),
     )
     spans = spans.join(series, on="key")
@@ -69,7 +68,8 @@ def count(
             _USUAL_GAP_SECONDS, 1.5 * SECONDS_PER_HOUR
         ),
         # A counter that appears while its server is being scraped has grown from zero.
-        is_late=pl.col("first_at") > pl.col("scraped_since") + _LATE_SERIES_SECONDS,
+        is_late=(pl.col("first_at") > pl.col("scraped_since") + _LATE_SERIES_SECONDS)
+        & (pl.col("first") <= _MOST_IN_FIRST_SCRAPE),
     )
     slots = _slots(rows.join(spans, on="key", maintain_order="left"))
     return _by_holder(slots.join(series, on="key")), counted
@@ -110,6 +110,23 @@ def _uncounted(
         .filter(~_time.is_between("first_at", "last_at").fill_null(False))
         .select("key", "copy", "time", "value")
     )
+
+
+def _without_lagging(rows: pl.DataFrame, counters: pl.Series) -> pl.DataFrame:
+    """One scraper's value may be older than another's last, by its clock or through a collector.
+
+    That is no restart, which would count all that the counter has ever held again.
+    """
+    gap, copy = _time.diff(), pl.col("copy")
+    is_near = (gap <= _USUAL_GAP_SECONDS) & (_value > _value.shift() / 2)
+    lags = (
+        (_continues & (_value.diff() < 0) & (copy != copy.shift()))
+        & ((gap < _OUT_OF_ORDER_SECONDS) | is_near)
+        & pl.col("key").is_in(counters.implode())
+    )
+    while len(kept := rows.filter(~lags.fill_null(False))) < len(rows):
+        rows = kept
+    return rows
 
 
 def _slots(rows: pl.DataFrame) -> pl.DataFrame:

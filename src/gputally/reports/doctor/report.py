@@ -35,11 +35,13 @@ def doctor_report(data: Dataset) -> Report:
         remedy = "See prometheus-search." if search else NO_TELEMETRY
         checks.append(Check("telemetry", Status.WARNING, detail, remedy))
     else:
+        from gputally.reports.doctor.servers import server_checks
         from gputally.reports.doctor.telemetry import TelemetryDoctor
 
         doctor = TelemetryDoctor(data, telemetry)
         checks += doctor.checks()
         counters = doctor.counter_lines
+        checks += server_checks(data) if doctor.reads_metrics else ()
     checks += _stored_twice(data)
     checks += [*written_price_checks(data.settings), *used_name_checks(data)]
     if data.config.entries or "notices" in data.config.sections:

@@ -73,6 +73,7 @@ class TelemetryDoctor:
         self._answering = [each for each in self._endpoints if not each.error]
         self._metrics = {n: r for each in self._answering for n, r in each.metrics.items()}
         self._local = any(each.kind == "local" for each in self._endpoints)
+        self.reads_metrics = any(each.kind != "local" for each in self._answering)
         self.counter_lines: list[str] = []
 
     def checks(self) -> list[Check]:

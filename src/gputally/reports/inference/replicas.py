@@ -1,12 +1,13 @@
 """Which workload and which of its replicas a model server's series are of."""
 
+import re
 from collections.abc import Sequence
 
 import polars as pl
 
 from gputally.dataset.facts import Facts
 from gputally.model.facts import run_number
-from gputally.model.serving import ADDRESS, COUNTERS, DECODE, JOB, POD, PREFILL
+from gputally.model.serving import ADDRESS, COUNTERS, DECODE, JOB, POD, PREFILL, RAY_CLUSTER
 from gputally.model.window import Window
 
 RUN_COLUMNS = tuple("cluster id raw_id workload owner group name kind labels".split())
@@ -16,7 +17,21 @@ _CLOCK_SLACK_SECONDS = 120
 _STARTING_SECONDS = 1800
 
 
-def replica_runs(facts: Facts, window: Window) -> pl.DataFrame:
+def with_holders(rows: pl.DataFrame, facts: Facts) -> pl.DataFrame:
+    """Hourly facts with `holder` as a replica may be called, and as it was `written`."""
+    kind, holder = pl.col("kind"), pl.col("holder")
+    is_no_run = (kind == POD) & ~holder.is_in(facts.requests["id"].implode())
+    return rows.with_columns(
+        written=holder,
+        holder=pl.when(kind == ADDRESS)
+        .then(holder.str.replace(r":\d+$", "").str.strip_chars("[]"))
+        .when(is_no_run)
+        .then(holder.str.replace(r"-head-\w{5}$", "-head"))
+        .otherwise(holder),
+    )
+
+
+def replica_runs(facts: Facts, window: Window, holders: pl.Series) -> pl.DataFrame:
     """The window's runs, with `server` and `replica` as numbers, and `since` and `until`."""
     labels, start = pl.col("labels"), pl.col("started_at")
     pod = pl.col("id").str.extract("/(.+)")
@@ -33,6 +48,9 @@ def replica_runs(facts: Facts, window: Window) -> pl.DataFrame:
             pl.col("name") + pod.str.strip_prefix(pl.col("name")).str.extract(r"^(-\d+)")
         ),
     )
+    # A Ray cluster whose head exports, and holds no GPU, is one replica.
+    head = pl.col("group") + "/" + label(re.escape(RAY_CLUSTER)) + "-head"
+    head = pl.when(head.is_in(holders.unique().implode())).then(head)
     roles = f"({PREFILL}|{DECODE})"
     role = pl.coalesce(
         labels.str.extract(f",[^,=]*(?:role|component)[^,=]*=(?:[^,]*-)?{roles},"),
@@ -42,7 +60,7 @@ def replica_runs(facts: Facts, window: Window) -> pl.DataFrame:
         *("run", *RUN_COLUMNS, "started_at", "container"),
         pod=pod,
         named_role=role,
-        replica_name=pl.coalesce(pl.col("group") + "/" + leader, "id"),
+        replica_name=pl.coalesce(pl.col("group") + "/" + leader, head, "id"),
         since=start.fill_null(window.start).clip(window.start),
         until=pl.coalesce("ended_at", start + pl.col("elapsed_seconds"), window.end).clip(
             upper_bound=window.end
@@ -84,19 +102,22 @@ def with_replicas(rows: pl.DataFrame, runs: pl.DataFrame, facts: Facts) -> pl.Da
 def with_openings(rows: pl.DataFrame, runs: pl.DataFrame, window: Window) -> pl.DataFrame:
     """Adds what a run did before its first scrape, if all of that lies in the window.
 
-    A single scrape has nothing else to give, so there it counts however long the run has been.
+    Long after a run began, only its replica's first scrape counts: a later series may repeat one
+    that was counted under other labels.
     """
     opened = rows.filter(pl.col("opened_at").is_not_null(), pl.col("replica").is_not_null())
-    scraped_once = rows.group_by("replica").agg(
-        once=pl.col("first_at").min() == pl.col("last_at").max()
+    scraped = rows.group_by("replica").agg(scraped_at=pl.col("first_at").min())
+    is_first = (pl.col("opened_at") <= pl.col("scraped_at") + _CLOCK_SLACK_SECONDS) & (
+        pl.col("started_at").min().over("replica") >= window.start
     )
     age = pl.col("opened_at") - pl.col("started_at")
     new = (
         opened.select("fact", "replica", "opened_at")
         .join(runs.select("replica", "started_at"), on="replica")
-        .join(scraped_once, on="replica")
-        .filter(pl.col("started_at") >= window.start, age > 0)
-        .filter((age <= _STARTING_SECONDS) | pl.col("once"))
+        .join(scraped, on="replica")
+        .filter(
+            pl.col("started_at") >= window.start, age > 0, (age <= _STARTING_SECONDS) | is_first
+        )
     )
     is_new = pl.col("fact").is_in(new["fact"].implode())
     counters = (

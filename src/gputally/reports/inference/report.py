@@ -11,7 +11,7 @@ from gputally.model.report import Column, Kind, Report, Row, Table
 from gputally.model.serving import PREFILL, known_sum
 from gputally.model.units import SECONDS_PER_HOUR, counted
 from gputally.reports.inference import sizing
-from gputally.reports.inference.servers import DELIVERED, Servers, servers_of
+from gputally.reports.inference.servers import DELIVERED, HOW_TO_READ, Servers, servers_of
 from gputally.reports.workloads.hours import explain_costs, known_window
 
 if TYPE_CHECKING:
@@ -20,11 +20,11 @@ if TYPE_CHECKING:
 _BRIEF_ROWS = 30
 _MOST_STEPS = 336
 _EDGES = ("from", "until")
-_HOW_TO_READ = (
-    "Have Prometheus scrape each server's /metrics with its pod or job as a label, or name one "
-    "with --scrape. SGLang needs --enable-metrics, and llama.cpp --metrics."
-)
 _TOKENS = pl.col("input_tokens") + pl.col("output_tokens")
+_DIVISORS = {
+    "cost_per_million_tokens": _TOKENS,
+    "cost_per_million_output_tokens": pl.col("output_tokens"),
+}
 _WHO = [Column(name, shown=False) for name in ("cluster", "group", "owner")]
 
 
@@ -47,7 +47,7 @@ def inference_report(data: Dataset, request: "InferenceRequest") -> Report:
     if not data.schedulers:  # Without one, a pod or an address is all that a server is known as.
         rows, unmatched = unmatched, []
     if servers is None:
-        data.remarks.note(_HOW_TO_READ)
+        data.remarks.note(HOW_TO_READ)
     tables = [
         Table(
             name="servers",
@@ -85,32 +85,26 @@ def _per_million(cost: pl.Expr, tokens: pl.Expr) -> pl.Expr:
     return pl.when(tokens > 0).then((cost / tokens * 1e6).round(9))
 
 
-def _unit_costs() -> dict[str, pl.Expr]:
-    return {
-        "cost_per_million_tokens": _per_million(pl.col("cost"), _TOKENS),
-        "cost_per_million_output_tokens": _per_million(pl.col("cost"), pl.col("output_tokens")),
-    }
-
-
 def _priced(servers: Servers) -> pl.DataFrame:
     """A prefill server's cost is also shared out among its model's decode servers, by input."""
     peers, prompts = ("cluster", "group", "model"), pl.col("input_tokens")
     prefill = pl.when(pl.col("role") == PREFILL).then("cost").sum().over(peers)
     share = pl.when(prefill > 0).then(prefill * prompts / prompts.sum().over(peers))
     return servers.table.join(servers.costs, on="server", how="left").with_columns(
-        **_unit_costs(),
+        **{name: _per_million(pl.col("cost"), tokens) for name, tokens in _DIVISORS.items()},
         cost_per_million_tokens_with_prefill=_per_million(pl.col("cost") + share, _TOKENS),
     )
 
 
 def _total(table: pl.DataFrame) -> Row:
-    """Its cost per token is of the servers that have both, and of their prefill servers."""
+    """A cost per token is of the servers that have one, and of their prefill servers."""
     names = ("replicas", "held_hours", "cost", *DELIVERED)
     total = table.select(*map(known_sum, names)).row(0, named=True)
-    both = table.filter(
-        pl.col("cost").is_not_null(), _TOKENS.is_not_null() | (pl.col("role") == PREFILL)
-    )
-    return total | both.select(map(known_sum, names)).select(**_unit_costs()).row(0, named=True)
+    for name, tokens in _DIVISORS.items():
+        is_counted = tokens.is_not_null() | (pl.col("role") == PREFILL)
+        both = table.filter(pl.col("cost").is_not_null(), is_counted)
+        total[name] = both.select(_per_million(pl.col("cost").sum(), tokens.sum())).item()
+    return total
 
 
 def _load_rows(servers: Servers, rows: list[Row]) -> list[Row]:

@@ -8,19 +8,24 @@ from gputally.dataset.base import Dataset
 from gputally.model.facts import HOURS
 from gputally.model.idle import MIN_COVERAGE_TO_JUDGE_PCT
 from gputally.model.purpose import Purpose, purpose_of
-from gputally.model.serving import ADDRESS, COUNTERS, GAUGES, PAUSE_SCHEMA, PREFILL, known_sum
+from gputally.model.serving import COUNTERS, GAUGES, PAUSE_SCHEMA, PREFILL, known_sum
 from gputally.model.units import SECONDS_PER_HOUR
 from gputally.model.window import Window
 from gputally.reports.inference import sizing
 from gputally.reports.inference.replicas import (
     RUN_COLUMNS,
     replica_runs,
+    with_holders,
     with_openings,
     with_replicas,
 )
 from gputally.rules.history import RunsAt
 
 DELIVERED = ("requests", "input_tokens", "output_tokens")
+HOW_TO_READ = (
+    "Have Prometheus scrape each server's /metrics with its pod or job as a label, or name one "
+    "with --scrape. SGLang needs --enable-metrics, and llama.cpp --metrics."
+)
 _PEAKS = [f"{name}_peak" for name in GAUGES]
 _SUMS = [f"{name}_{part}" for name in GAUGES for part in ("sum", "count")]
 _FEW_RUNS = 50
@@ -61,12 +66,8 @@ class Servers:
         self._facts = data.facts(
             window, None if data.schedulers else [], sampled=False, columns=RUN_COLUMNS
         )
-        runs = replica_runs(self._facts, window)
-        host = pl.col("holder").str.replace(r":\d+$", "").str.strip_chars("[]")
-        rows = rows.with_columns(
-            written="holder",
-            holder=pl.when(pl.col("kind") == ADDRESS).then(host).otherwise("holder"),
-        )
+        rows = with_holders(rows, self._facts)
+        runs = replica_runs(self._facts, window, rows["holder"])
         rows = with_openings(with_replicas(rows, runs, self._facts), runs, window)
         self._rows = rows.filter(pl.col("server").is_not_null())
         self._strays = rows.filter(pl.col("server").is_null())
@@ -95,7 +96,9 @@ class Servers:
         )
         hours = self.hours
         sums = hours.group_by("server").agg(
-            *_sums(), pl.col(_PEAKS).max(), pl.col("replica_seconds_measured").sum()
+            *_sums(),
+            pl.col(*_PEAKS, "fullest_cache_pct").max(),
+            pl.col("replica_seconds_measured").sum(),
         )
         for part in (
             held,
@@ -137,6 +140,7 @@ class Servers:
             pl.col(_PEAKS).mean(),
             pl.col("most_running").max(),
             pl.col("is_active").any(),
+            fullest_cache_pct=pl.col("cache_pct_peak").max(),
             longest_queue=pl.col("waiting_peak").max(),
             replica_seconds_measured=seconds.sum(),
             held_seconds=pl.col("until").max() - pl.col("since").min(),

@@ -4,10 +4,10 @@ import polars as pl
 
 from gputally.model.idle import MIN_COVERAGE_TO_JUDGE_PCT
 from gputally.model.report import Row
-from gputally.model.units import counted, duration_text
+from gputally.model.units import SECONDS_PER_DAY, counted, duration_text
 
 SATURATED, OVERSIZED, UNUSED, FITTING = "saturated", "oversized", "no requests", "ok"
-UNUSED_SECONDS = 2 * 86400  # Without a request for this long, a server counts as unused.
+UNUSED_SECONDS = 2 * SECONDS_PER_DAY  # Without a request for this long, a server counts as unused.
 LEAST_MEASURED_SECONDS = 600
 # Beyond either, llm-d's autoscaler adds a replica.
 FULL_CACHE_PCT, LONG_QUEUE = 70, 2
@@ -39,6 +39,8 @@ def with_needs(hours: pl.DataFrame) -> pl.DataFrame:
         _cache / cache_limit,
         _running / batch.otherwise(_LARGE_BATCH),
         pl.col("longest_queue") / _SHORT_QUEUE,
+        # A router that follows prefixes or sessions can fill one replica alone.
+        pl.col("fullest_cache_pct") / FULL_CACHE_PCT,
     )
     queued = pl.when(_waiting > LONG_QUEUE).then(1 + _waiting / _running.fill_null(0).clip(1))
     demand = pl.max_horizontal(_cache / FULL_CACHE_PCT, queued).round(6)
@@ -58,8 +60,14 @@ def with_needs(hours: pl.DataFrame) -> pl.DataFrame:
 def sized(hours: pl.DataFrame, replicas: pl.DataFrame) -> pl.DataFrame:
     """By server. `replicas` has today's count for each server and role."""
     needed, held = pl.col("needed"), pl.col("held_seconds")
+    # Once today's count has served for a day, it is no guess, however many there were before.
+    resized_at = pl.col("start").filter(_replicas != pl.col("today")).max()
+    is_settled = pl.col("start").max() - resized_at >= SECONDS_PER_DAY
+    hours = hours.join(replicas.rename({"replicas": "today"}), on=_PART, how="left")
     parts = hours.group_by(_PART).agg(
-        busy=needed.quantile(BUSY_QUANTILE, "higher"),
+        busy=pl.when(is_settled)
+        .then(pl.col("load").ceil().quantile(BUSY_QUANTILE, "higher"))
+        .otherwise(needed.quantile(BUSY_QUANTILE, "higher")),
         most=needed.max(),
         saturated_share=pl.col("is_saturated").mean(),
         judged_seconds=pl.col("measured_seconds").filter(needed.is_not_null()).sum(),
@@ -117,6 +125,10 @@ def basis(server: Row) -> str:
         f"At the busiest in {duration_text(server['judged_seconds'])} measured, a replica had "
         f"{', '.join(figures)}."
     )
+    if cache is not None and cache <= FULL_CACHE_PCT < (fullest := server["fullest_cache_pct"]):
+        said += f" That is a mean: one had {fullest:.0f}% of its cache in use."
+    if server["status"] == FITTING and server["replicas_needed"] > server["replicas"]:
+        return f"{said} It had more replicas then."
     if server["status"] == SATURATED:
         return f"{said} It may need still more: demand beyond its throughput cannot be seen."
     if server["status"] == OVERSIZED and server["replicas_needed"] <= (server["replicas"] + 1) // 2:

@@ -10,7 +10,7 @@ from gputally.model.report import Row
 from gputally.model.units import SECONDS_PER_DAY, SECONDS_PER_HOUR, counted
 from gputally.reports.inference import sizing
 
-_DAYS_FOR_A_SCHEDULE = 3
+_DAYS_FOR_A_SCHEDULE, _BUSY_DAYS_FOR_A_SCHEDULE = 3, 2
 _LEAST_QUIET_HOURS = 6
 _RESIZES_OF_AN_AUTOSCALER = 4  # People seldom change a count this often within a window.
 
@@ -65,6 +65,9 @@ def advise_server(
             server["status"] == sizing.OVERSIZED
             and server["judged_seconds"] < 0.95 * SECONDS_PER_DAY
         ),
+        "Some of its pods export nothing: if a replica spans several, add whole replicas.": (
+            server["status"] == sizing.SATURATED and not hours["is_covered"].any()
+        ),
         "Its replicas come and go, so make the change in whatever scales it.": (
             not scaler and resizes >= _RESIZES_OF_AN_AUTOSCALER
         ),
@@ -111,6 +114,8 @@ def _count(server: Row, hours: pl.DataFrame, min_saving_pct: float) -> tuple[Ser
         by_hour: dict[int, float] = dict(most.drop_nulls().iter_rows())
         least_saving = 24 * now * min_saving_pct / 100
         quiet = _schedule([by_hour.get(hour, needed) for hour in range(24)], needed, least_saving)
+    if quiet and _busy_days(hours, quiet.replicas) < _BUSY_DAYS_FOR_A_SCHEDULE:
+        quiet = None  # One burst is no daily cycle: the next may come at any hour.
     if quiet:
         times = f"from {quiet.from_hour:02}:00 to {quiet.until_hour:02}:00 UTC"
         advice.target += f"; {quiet.replicas} {times}"
@@ -126,6 +131,12 @@ def _count(server: Row, hours: pl.DataFrame, min_saving_pct: float) -> tuple[Ser
     advice.scaling = Scaling(workload=workload, replicas=needed)
     advice.action = "more replicas" if needed > now else "fewer replicas"
     return advice, pl.lit(needed)
+
+
+def _busy_days(hours: pl.DataFrame, quiet_replicas: int) -> int:
+    """On how many days, at the most, the same hour needed more than the quiet count."""
+    busy = hours.filter(_needed > quiet_replicas).group_by(_hour_of_day()).len()
+    return max(busy["len"], default=0)
 
 
 def _hour_of_day() -> pl.Expr:

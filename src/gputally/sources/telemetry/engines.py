@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import combinations
 
 import polars as pl
 from msgspec import Struct
@@ -18,6 +19,7 @@ from gputally.model.serving import (
     JOB,
     POD,
     PREFILL,
+    RAY_CLUSTER,
     SERIES_SCHEMA,
     ServerSamples,
 )
@@ -136,6 +138,7 @@ _MODEL = ("model_name", "model")
 # These tell a process's counters apart. Others that differ within a scrape are summed; a gauge
 # takes the highest, since each tensor-parallel rank repeats it.
 _PARTS = (*_MODEL, *"version engine dp_rank finished_reason is_streaming ReplicaId".split())
+_EXPORTED = "exported_"  # Prometheus puts it before a series' own label, if the target has one too.
 # These tell apart two ways by which the same metric was scraped.
 _COPIES = (
     *"__name__ job service endpoint prometheus replica prometheus_replica".split(),
@@ -152,10 +155,11 @@ _SIGNS_OF_WORK = ("requests", "input_tokens", "output_tokens")
 
 def translate(batch: Batch, site_labels: Mapping[str, str]) -> ServerSamples:
     """`site_labels` are telemetry.labels."""
-    staged = {_endpoint(e, site_labels) for e in batch.labels if e.get("model") == "tensorrt_llm"}
+    every = _by_one_address(list(map(_as_exported, batch.labels)), batch.frame, site_labels)
+    staged = {_endpoint(e, site_labels) for e in every if e.get("model") == "tensorrt_llm"}
     rows, factors = list[dict[str, object]](), list[float | None]()
     models: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
-    for labels in batch.labels:
+    for labels in every:
         meaning, endpoint = _meaning(labels), _endpoint(labels, site_labels)
         if meaning is None or (endpoint in staged and labels.get("model") in _STAGES):
             factors.append(None)
@@ -175,7 +179,7 @@ def translate(batch: Batch, site_labels: Mapping[str, str]) -> ServerSamples:
                     (labels[n] for n in _ROLE if labels.get(n) in (PREFILL, DECODE)), None
                 ),
                 "quantity": metric.quantity,
-                "key": _hash(endpoint, metric.quantity, *map(labels.get, _PARTS)),
+                "key": _hash(endpoint, metric.quantity, *_part(engine, labels)),
                 "copy": _hash(*map(labels.get, _COPIES)),
                 "endpoint": endpoint,
                 "shows_work": engine.late_counters or metric.quantity in _SIGNS_OF_WORK,
@@ -191,11 +195,14 @@ def translate(batch: Batch, site_labels: Mapping[str, str]) -> ServerSamples:
 def naming(runs: Sequence[Run], site_labels: Mapping[str, str]) -> dict[str, str]:
     """For each label that may name one of the runs, a pattern."""
     pods = any_of({pod_of(run) for run in runs if run.is_pod})
+    if rays := any_of(filter(None, {(run.labels or {}).get(RAY_CLUSTER) for run in runs})):
+        pods += f"|({rays})-head.*"
     jobs = any_of({name for run in runs if not run.is_pod for name in (run.id, run.raw_id)})
     hosts = any_of({run.address for run in runs if run.address})
     patterns = dict.fromkeys((site_labels.get("pod", ""), *_POD), pods)
     patterns |= dict.fromkeys((site_labels.get("job", ""), *Labels().job), jobs)
-    patterns["instance"] = hosts and rf"\[?({hosts})\]?(:\d+)?"
+    address = hosts and rf"\[?({hosts})\]?(:\d+)?"
+    patterns |= dict.fromkeys(("instance", f"{_EXPORTED}instance"), address)
     return {label: pattern for label, pattern in patterns.items() if label and pattern}
 
 
@@ -203,7 +210,7 @@ def anonymized(batch: Batch, site_labels: Mapping[str, str], pseudonyms: Pseudon
     """Only the labels that `translate` reads, with no name of a pod or a model."""
     plain = {*_PARTS, *_COPIES, *_CLUSTER, "source", "request_type", "kv_cache_block_type"}
     cleaned = []
-    for number, labels in enumerate(batch.labels):
+    for number, labels in enumerate(map(_as_exported, batch.labels)):
         new = {name: value for name, value in labels.items() if name in plain}
         for name in labels.keys() & {*_MODEL, "job", "service", "instance"}:
             is_usual = labels[name] in (*_STAGES, "tensorrt_llm")
@@ -229,6 +236,57 @@ def _meaning(labels: Mapping[str, str]) -> tuple[Engine, Metric] | None:
     return None
 
 
+def _as_exported(labels: Mapping[str, str]) -> Mapping[str, str]:
+    """A collector's address, or a pod's label `engine`, hides the series' own of that name."""
+    hidden = (name for name in (*_PARTS, "instance") if _EXPORTED + name in labels)
+    return {**labels, **{name: labels[_EXPORTED + name] for name in hidden}}
+
+
+def _by_one_address(
+    every: list[Mapping[str, str]], frame: pl.DataFrame, site: Mapping[str, str]
+) -> list[Mapping[str, str]]:
+    """A mesh's sidecar repeats its pod's metrics at another port, and some jobs rename `instance`.
+
+    Two addresses of a pod are one server if no job scrapes both, and their models and counts agree.
+    """
+    pods: defaultdict[object, dict[str, list[int]]] = defaultdict(dict)
+    for place, labels in enumerate(every):
+        if (holder := _holder(labels, site))[0] == POD:
+            own = pods[first(labels, _CLUSTER), holder]
+            own.setdefault(labels.get("instance", ""), []).append(place)
+    if not (
+        pairs := [two for own in pods.values() for two in combinations(sorted(own.items()), 2)]
+    ):
+        return every
+    highest = dict(frame.group_by("series").agg(pl.col("value").max()).iter_rows())
+    for (_, ours), (_, theirs) in pairs:
+        jobs, models = (
+            [{first(every[n], names) for n in places} for places in (ours, theirs)]
+            for names in (["job"], ["model_name"])
+        )
+        low, high = sorted(max(highest.get(n, 0) for n in places) for places in (ours, theirs))
+        if jobs[0].isdisjoint(jobs[1]) and models[0] == models[1] and high <= 2 * low:
+            for place in theirs:
+                every[place] = {**every[place], "instance": every[ours[0]].get("instance", "")}
+    return every
+
+
+def _part(engine: Engine, labels: Mapping[str, str]) -> tuple[str | None, ...]:
+    """Only the engine's own labels, since a scraper may add the pod's, and those can change.
+
+    `version` is Triton's, also on its vLLM backend's series. Ranks are numbers.
+    """
+    is_tritons = engine.name == "triton" or (
+        engine.name == "vllm" and "model" in labels and "model_name" not in labels
+    )
+    return (
+        first(labels, _MODEL),
+        labels.get("version") if is_tritons else None,
+        *(n if (n := labels.get(each, "")).isdecimal() else "0" for each in ("engine", "dp_rank")),
+        *map(labels.get, ("finished_reason", "is_streaming", "ReplicaId")),
+    )
+
+
 def _holder(labels: Mapping[str, str], site: Mapping[str, str]) -> tuple[str, str]:
     if pod := first(labels, (site.get("pod", ""), *_POD)):
         namespace = first(labels, (site.get("namespace", ""), *_NAMESPACE))
@@ -239,7 +297,7 @@ def _holder(labels: Mapping[str, str], site: Mapping[str, str]) -> tuple[str, st
 
 
 def _endpoint(labels: Mapping[str, str], site: Mapping[str, str]) -> int:
-    return _hash(first(labels, _CLUSTER), *_holder(labels, site), labels.get("instance"))
+    return _hash(first(labels, _CLUSTER), *_holder(labels, site), labels.get("instance") or None)
 
 
 def _hash(*parts: object) -> int:
