@@ -387,6 +387,18 @@ def test_doctor_names_the_servers_and_those_without_metrics(ask, tmp_path):
     )
 
 
+def test_doctor_outlasts_a_scheduler_that_fails_beside_a_servers_metrics(ask, tmp_path, exporter):
+    metrics = exposition([("vllm:generation_tokens_total", MODEL, 5)])
+    exporter.text = lambda request: metrics if request.path == "/metrics" else (404, "")
+    cluster = {"name": "c", "cluster": {"server": exporter.base}}
+    context = {"name": "c", "context": {"cluster": "c"}}
+    config = {"current-context": "c", "contexts": [context], "clusters": [cluster]}
+    (tmp_path / "kubeconfig").write_text(json.dumps(config))
+    outcome = ask("doctor", "--kubeconfig", str(tmp_path / "kubeconfig"), "--scrape", exporter.url)
+    found = {each["check"]: each["status"] for each in outcome.rows("checks")}
+    assert (found["kubernetes-api"], found["model-servers"]) == ("failed", "skipped")
+
+
 def test_a_total_cost_per_token_is_of_the_servers_that_count_those_tokens(ask, tmp_path):
     site = Servers(step=1200)
     site.deployment("chat", 1)

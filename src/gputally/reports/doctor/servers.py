@@ -19,11 +19,20 @@ _SIGNS = f"{SERVER_NAME}|llm|inference|triton"
 
 def server_checks(data: Dataset) -> Iterator[Check]:
     """Nothing, at a site with neither such metrics nor a workload that may serve."""
+    with data.remarks.muted() as aside, data.remarks.tolerating(_CHECK):
+        check = _check(data)
+    # What could not be read is not a server without metrics.
+    if unread := [each for each in aside.problems if each.source in (_CHECK, "prometheus")]:
+        yield Check(_CHECK, Status.SKIPPED, unread[0].message)
+    elif check:
+        yield check
+
+
+def _check(data: Dataset) -> Check | None:
     lately = Window(data.now - SECONDS_PER_HOUR, data.now)
-    with data.remarks.muted():  # The other checks tell of the sources' faults.
-        servers = servers_of(data, data.window if data.offline or data.window_given else lately)
-        snapshots = data.ask_if_known(lambda each: each.snapshots())
-        seen = servers.table.sort("id").to_dicts() if servers else []
+    servers = servers_of(data, data.window if data.offline or data.window_given else lately)
+    snapshots = data.ask_if_known(lambda each: each.snapshots())
+    seen = servers.table.sort("id").to_dicts() if servers else []
     ids = {(each["cluster"], each["id"]) for each in seen}
     unseen = [
         run
@@ -47,9 +56,10 @@ def server_checks(data: Dataset) -> Iterator[Check]:
         "With metrics of only some pods, or part of the time": partial,
         "Without metrics, but perhaps no model server": sorted(others),
     }
-    if detail := " ".join(f"{what}: {some_of(names)}." for what, names in found.items() if names):
-        status = Status.WARNING if silent or partial else Status.OK if seen else Status.SKIPPED
-        yield Check(_CHECK, status, detail, HOW_TO_READ if silent or partial or others else None)
+    detail = " ".join(f"{what}: {some_of(names)}." for what, names in found.items() if names)
+    status = Status.WARNING if silent or partial else Status.OK if seen else Status.SKIPPED
+    remedy = HOW_TO_READ if silent or partial or others else None
+    return Check(_CHECK, status, detail, remedy) if detail else None
 
 
 def _seems_a_server(run: Run) -> bool:
