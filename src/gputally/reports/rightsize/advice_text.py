@@ -5,13 +5,14 @@ from collections.abc import Callable, Sequence
 from functools import cache
 
 from gputally.dataset.base import Dataset
-from gputally.model.report import Column, Kind, Table
+from gputally.model.report import Column, Kind, Row, Table
 from gputally.model.runs import Run
 from gputally.model.scheduler import RunQuery
 from gputally.model.units import counted, duration_text
 from gputally.reports.rightsize.advisor import Advice, Advisor, advisor_of
 from gputally.reports.rightsize.choice import MOSTLY_IDLE
 from gputally.reports.rightsize.predictor import UNCHANGED, Slowdown
+from gputally.reports.rightsize.stopping import as_idle, with_stops
 from gputally.sources.schedulers import SYSTEMS
 
 _MOST_IN_A_MAIL = 3
@@ -148,10 +149,10 @@ def _advisors(data: Dataset) -> Callable[[str | None], Advisor]:
     return of_cluster
 
 
-def advice_for_job(data: Dataset, runs: Sequence[Run]) -> Table:
+def advice_for_job(data: Dataset, runs: Sequence[Run], idle: Row | None) -> Table:
     advisor = advisor_of(data, runs, with_waits=False)
     rows = []
-    for advice in advisor.for_runs(runs):
+    for advice in with_stops(advisor.for_runs(runs), as_idle(runs, idle), advisor):
         need, slowdown = advice.need, advice.choice.slowdown if advice.choice else UNCHANGED
         rows.append(
             {

@@ -49,7 +49,7 @@ class Advice(Struct, kw_only=True, gc=False):
     kustomize: str | None = None  # The same change, for those who keep their manifests in files.
     wait_seconds: float | None = None
     target_wait_seconds: float | None = None
-    server: ServerAdvice | None = None  # A model server's GPUs stay as they are.
+    server: ServerAdvice | None = None  # It is scaled or stopped, and its GPUs' kind stays.
 
     @property
     def changes_gpus(self) -> bool:

@@ -21,6 +21,7 @@ from gputally.reports.rightsize.spare_nodes import (
     spare_nodes_table,
     spare_nodes_text,
 )
+from gputally.reports.rightsize.stopping import idle_among, idle_one, with_stops
 from gputally.sources.schedulers import SYSTEMS
 
 ROWS_SHOWN = 20
@@ -53,10 +54,12 @@ def rightsize_fleet(
     wanted = pl.col("owner").is_in(list(owners)) if owners else pl.col("row") >= 0
     wanted &= pl.col("group").is_in(list(groups)) if groups else True
     changed, left, targets = [_changed_rows([])], [_left_rows([])], []
+    idle = idle_among(advisor, wanted)
     for batch in advisor.for_workloads(advisor.everybodys, wanted):
-        changed.append(_changed_rows([each for each in batch if each.change]))
-        left.append(_left_rows([each for each in batch if not each.change]))
         targets.append(targets_of(batch))
+        stopped = with_stops(batch, idle, advisor)
+        changed.append(_changed_rows([each for each in stopped if each.change]))
+        left.append(_left_rows([each for each in stopped if not each.change]))
     advice, kept = (pl.concat(each).filter(wanted).sort("row") for each in (changed, left))
     worth = (~pl.col("for_speed"), pl.col("saved_cost").fill_null(0), "saved_gpu_hours", "hours")
     advice = advice.sort(worth, descending=True, maintain_order=True)
@@ -79,7 +82,7 @@ def rightsize_one(data: Dataset, run_id: str) -> Report:
     if not any(map(wants_gpus, runs)):
         raise SourceError(f"{run_id} held no GPU, or its GPUs were not recorded.")
     advisor = advisor_of(data, runs, with_waits=True)
-    advices = advisor.for_runs(runs)
+    advices = with_stops(advisor.for_runs(runs), idle_one(data, runs), advisor)
     for advice in advices:
         if advice.need.container is None:  # The latest job of that name may be another.
             advice.need.id = runs[-1].id if len({run.id for run in runs}) == 1 else runs[0].workload
@@ -179,7 +182,7 @@ def _changed_rows(advices: Sequence[Advice]) -> pl.DataFrame:
             "change": each.change,
             "kustomize": each.kustomize,
         }
-        if each.server and each.server.scaling:  # What it does to latency is not predicted.
+        if each.server and each.server.action:  # What it does to latency is not predicted.
             own |= dict.fromkeys(name for name in own if name.startswith("slowdown"))
         rows.append(dict(zip(_ABOUT, _about(need), strict=True)) | own)
     return pl.DataFrame(rows, _CHANGED, strict=False)

@@ -1,6 +1,7 @@
 """A workload that has long held its GPUs without using them: how to end that, and the saving."""
 
 import shlex
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import takewhile
 
@@ -8,30 +9,72 @@ import polars as pl
 
 from gputally.dataset.base import Dataset
 from gputally.model.actions import MEANS_OF, Means
+from gputally.model.figures import figures_of
 from gputally.model.idle import FULL_COVERAGE_PCT
 from gputally.model.purpose import Purpose, purpose_of
 from gputally.model.report import Column, Kind, Row, Table
 from gputally.model.runs import Phase, Run
-from gputally.model.units import SECONDS_PER_DAY, counted, duration_text
+from gputally.model.units import SECONDS_PER_DAY, SECONDS_PER_HOUR, counted, duration_text
+from gputally.model.window import Window
 from gputally.reports.workloads.hours import rough
+from gputally.reports.workloads.one import OneWorkload
 from gputally.sources.schedulers import SYSTEMS
 
 _IDLE_CARDS = 0.01  # All its GPUs together do at most this much of one card's work.
+_QUIET_PCT = 5  # Above _IDLE_CARDS, since an hour is shorter than a step of a long timeline.
 _FRESH_SECONDS = 900
 _HOURS_PER_DAY = 24
 
 
-def idle_table(data: Dataset, runs: Sequence[Run], held: pl.DataFrame, timeline: Table) -> Table:
-    """One row, if it holds GPUs now and they have been measured idle for a day or more."""
-    holding = [run for run in runs if run.phase is Phase.HOLDING]
-    line = next((row for row in timeline.rows if row["resource"] == "GPU"), None)
-    rows = []
+def idle_row(data: Dataset, one: OneWorkload) -> Row | None:
+    """If it holds GPUs now and they have been measured idle for a day or more."""
+    holding = [run for run in one.runs if run.phase is Phase.HOLDING]
+    line = next((row for row in one.timeline.rows if row["resource"] == "GPU"), None)
     if holding and line and line["until"] >= data.now - _FRESH_SECONDS:
         # A server that answers a request now and then is not to be switched off.
         serves = any(purpose_of(run) is Purpose.SERVING for run in holding)
         seconds = _idle_seconds(line, 0 if serves else _IDLE_CARDS)
         if seconds >= SECONDS_PER_DAY and all(run.cards for run in holding):
-            rows = [_row(data, holding, held, seconds)]
+            name = _id_to_stop(data, one.runs, holding)
+            return _row(data, name, holding, one.held, seconds) if name else None
+    return None
+
+
+def idle_row_of(data: Dataset, runs: Sequence[Run]) -> Row | None:
+    """For a report that has not measured the workload over time."""
+    if not (data.telemetry and any(run.phase is Phase.HOLDING for run in runs)):
+        return None
+    with data.remarks.muted():  # That measuring is for `job` to explain.
+        return idle_row(data, OneWorkload(data, runs))
+
+
+def _id_to_stop(data: Dataset, runs: Sequence[Run], holding: Sequence[Run]) -> str | None:
+    """One idle task must not stop its whole array, nor one idle pod its Deployment."""
+    run, known = holding[0], {(each.cluster, each.id) for each in runs}
+    whole = runs if run.id == run.workload else data.find(run.workload)
+    if all((each.cluster, each.id) in known for each in whole if each.phase is not Phase.ENDED):
+        return run.workload
+    return run.id if len(holding) == 1 and not run.is_pod else None
+
+
+def may_be_idle(
+    data: Dataset, holding: Sequence[Run], window: Window | None
+) -> list[tuple[str | None, str]]:
+    """The cluster and id of each workload whose last hour was quiet, the largest first."""
+    if not holding or (window and window.end < data.now - _FRESH_SECONDS):
+        return []
+    hour = Window(data.now - SECONDS_PER_HOUR, data.now)
+    cards, busy = defaultdict[tuple[str | None, str], float](float), set()
+    for run, usage in zip(holding, data.measure(holding, window=hour, hosts=False), strict=True):
+        util_pct = figures_of(run, usage).util_pct
+        cards[run.cluster, run.workload] += run.cards or 0
+        if util_pct is None or util_pct > _QUIET_PCT:
+            busy.add((run.cluster, run.workload))
+    return sorted((key for key in cards if key not in busy), key=lambda key: -cards[key])
+
+
+def idle_table(data: Dataset, one: OneWorkload) -> Table:
+    rows = [row] if (row := idle_row(data, one)) else []
     columns = [
         Column("action"),
         Column("idle_seconds", Kind.SECONDS),
@@ -42,10 +85,7 @@ def idle_table(data: Dataset, runs: Sequence[Run], held: pl.DataFrame, timeline:
     return Table(name="idle", title="Idle now", columns=columns, rows=rows)
 
 
-def idle_text(idle: Table, currency: str) -> str | None:
-    if not idle.rows:
-        return None
-    [row] = idle.rows
+def idle_text(row: Row, currency: str) -> str:
     cost = row["saved_cost_per_day"]
     return (
         f"{row['action'].capitalize()}: its GPUs have done nothing for "
@@ -73,12 +113,14 @@ def _idle_seconds(line: Row, most_cards: float) -> float:
     return float(steps_sure * (line["until"] - line["from"]) / len(line["used_series"]))
 
 
-def _row(data: Dataset, holding: Sequence[Run], held: pl.DataFrame, seconds: float) -> Row:
+def _row(
+    data: Dataset, name: str, holding: Sequence[Run], held: pl.DataFrame, seconds: float
+) -> Row:
     run, hours = holding[0], _HOURS_PER_DAY * sum(each.cards or 0 for each in holding)
     own = held.filter(pl.col("phase") == Phase.HOLDING.value)
     priced = own["held_hours"].sum() and not own["cost"].has_nulls()
     workload = {
-        "id": run.workload,
+        "id": name,
         "group": run.group or "",
         "kind": run.kind,
         "name": run.name or "",
