@@ -219,6 +219,8 @@ def test_who_sees_which_budget(serve, store):
             text = client.get(path, headers=as_user(user)).text
             assert set(re.findall(r"\bof-(?:bio|ann|label)", text)) == names, (user, path)
         assert client.get("/budgets", headers=as_user(user)).text.count("data-chart=") == len(names)
+    for user, counts_all in (("root", True), ("lee", False)):
+        assert ("3 budgets" in client.get("/budgets", headers=as_user(user)).text) == counts_all
     metrics = client.get("/metrics", headers=as_user("lee")).text
     assert 'gputally_budget_spent{budget="of-bio",unit="USD"} 480.0' in metrics
     assert client.get("/api/v1/budgets?send=true", headers=as_user("root")).status_code == 400

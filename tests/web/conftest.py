@@ -14,6 +14,7 @@ violation-logs-path: logs
 idle-interactive-job: {idle_minutes: 1h}
 gpu-model-too-powerful: {gpu_util_threshold: 20, gpu_mem_usage_max: 10, gpu_hours_threshold: 1}
 zero-util-gpu-hours: {gpu_hours_threshold_user: 1, gpu_hours_threshold_admin: 1}
+unused-model-server: {idle_days: 2}
 critical-gpu-health: {tell_owners: true}
 """
 

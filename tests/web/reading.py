@@ -11,6 +11,7 @@ def main_of(page):
 def words(markup):
     if not isinstance(markup, str):
         markup = main_of(markup)
+    markup = re.sub(r'<wbr>(<span class="whole">)?', "", markup)
     return " ".join(
         html.unescape(re.sub(r"""<(?:[^>'"]|'[^']*'|"[^"]*")*>""", " ", markup)).split()
     )

@@ -107,3 +107,4 @@ def test_only_a_simulated_store_on_loopback_is_open(serve, tmp_path):
     collected = r"\ngputally_collected_timestamp_seconds.* (\S+)\n"
     assert float(re.search(collected, demo.get("/metrics").text)[1]) == slurm_text.NOW - 7200
     assert demo.get("/api/v1/doctor").status_code == 503
+    assert "Doctor has nothing to check" in demo.get("/doctor").raise_for_status().text

@@ -8,6 +8,8 @@ from tests.web.test_access import ROLES, names_in
 def test_the_box_is_on_every_page(fleet):
     for path in ("/", "/card?card=a1/0", "/nonsense"):
         assert '<form role="search" action="./search">' in fleet.get(path).text
+    box = fleet.get("/free?cluster=campus").text.partition('role="search"')[2]
+    assert "campus" not in box.partition("</form>")[0]  # It looks in every cluster.
     assert "by its id or name" in words(fleet.get("/search?q=+"))
 
 

@@ -1,15 +1,23 @@
 """Everyday tasks, from page to page. The site is in conftest.py."""
 
 import re
+from math import inf
 
 import pytest
 
+from gputally.cli.main import run
+from gputally.model.report import Column, Kind, Table
+from gputally.web.grid import Grid
+from gputally.web.layout import _breakable
+from gputally.web.links import Links
 from tests import slurm_text
 from tests.collect.world import World, job, node, readings
+from tests.golden.fleet import at
 from tests.labs.web import CONFIG, as_user
+from tests.simulated_site import KUBERNETES, SLURM, Node, Run, Site
 from tests.web.reading import filled_in, link, panel, words
 
-ADMIN = as_user("root")
+ADMIN, CHAT = as_user("root"), "ml/Deployment/chat"
 
 
 def test_a_request_that_can_never_fit_gets_the_reason_and_what_to_ask_for(site):
@@ -110,6 +118,95 @@ def test_a_workload_idle_for_days_is_told_so_first(fleet, name, advice, saving, 
     assert page.text.index('id="idle"') < page.text.index('class="row figures"')
 
 
+@pytest.mark.parametrize(("name", "hours_a_day", "price"), [("101", 48, 2), (CHAT, 24, 3)])
+def test_right_sizing_stops_it_too(fleet, name, hours_a_day, price):
+    job = fleet.get("/api/v1/job", params={"id": name}).json()
+    [idle], [advice] = (job["tables"][each]["rows"] for each in ("idle", "advice"))
+    assert advice["change"] == idle["command"]
+    said = words(panel(fleet.get("/job", params={"id": name}), "idle")).partition(" a day.")[0]
+    assert said[said.index(":") :] in words(fleet.get("/rightsize", params={"id": name}))
+    for asked in ({"id": name}, {}):
+        tables = fleet.get("/api/v1/rightsize", params=asked).json()["tables"]
+        [row] = (each for each in tables["advice"]["rows"] if each["id"] == name)
+        assert (row["action"], row["change"]) == (idle["action"], idle["command"])
+        hours = hours_a_day * idle["idle_seconds"] / 86400
+        assert (row["saved_gpu_hours"], row["saved_cost"]) == pytest.approx((hours, hours * price))
+        assert name not in [each["id"] for each in tables["not_advised"]["rows"]]
+
+
+def test_right_sizing_stops_nothing_else_and_nothing_in_the_past(fleet):
+    def stopped(query):
+        rows = fleet.get(f"/api/v1/rightsize?{query}").json()["tables"]["advice"]["rows"]
+        return {row["id"] for row in rows if row["action"] in ("stop it", "scale it to 0")}
+
+    assert (stopped(""), stopped("owner=ann"), stopped("until=1h")) == (
+        {"101", CHAT},
+        {"101"},
+        set(),
+    )
+
+
+def test_an_idle_part_of_a_workload_does_not_stop_the_rest(serve, tmp_path):
+    a1, k1 = Node("a1", SLURM, "gpu", "a100", 2), Node("k1", KUBERNETES, "serve", "h100", 2)
+    of_web = {"parent": "Deployment/web", "group": "ml"}
+    runs = [
+        Run("7_0", a1.devices[:1], at(0), inf, 0),
+        Run("7_1", a1.devices[1:], at(0), inf, 90),
+        Run("web-5c4-x", k1.devices[:1], at(0), inf, 0, **of_web),
+        Run("web-5c4-y", k1.devices[1:], at(0), inf, 90, **of_web),
+    ]
+    saved = Site([a1, k1], runs, at(0), at(26), step_seconds=150).save(tmp_path)
+    store, window = str(tmp_path / "store.db"), ["--since", str(at(0)), "--until", str(at(26))]
+    assert run(["collect", "--once", *saved, *window, "--store", store]) == 0
+    site = serve(CONFIG, store=store)
+
+    def commands(name):
+        tables = site.get(f"/api/v1/job?id={name}", headers=ADMIN).json()["tables"]
+        return [row["command"] for row in tables["idle"]["rows"]]
+
+    assert [*map(commands, ("7_0", "7", "ml/web-5c4-x"))] == [["scancel 7_0"], [], []]
+
+
+def test_status_heeds_the_cluster_menu(fleet):
+    text = words(panel(fleet.get(link(fleet.get("/status"), "cloud")), "clusters"))
+    assert ("kubernetes" in text, "slurm" in text) == (True, False)
+
+
+def test_money_is_shown_to_the_cent(fleet):
+    # Bob held a card for 8 hours at 2.00.
+    assert " bob 16.00 " in words(panel(fleet.get("/ledger?by=owner"), "costs"))
+    assert "Cost, USD 16.00 " in words(fleet.get("/job?id=102"))
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "row", "text"),
+    [
+        ("cost_per_million_tokens", Kind.MONEY, {"cost_per_million_tokens": 68.7114}, "68.71"),
+        ("cost_per_million_tokens", Kind.MONEY, {"cost_per_million_tokens": 0.0123}, "0.0123"),
+        ("rate", Kind.MONEY, {"rate": 1.455}, "1.455"),  # A statement's line must multiply out.
+        ("cost", Kind.DECIMAL, {"cost": 0.001}, "<0.01"),
+        ("spent", Kind.DECIMAL, {"spent": 2177.9, "unit": "EUR"}, "2,177.90"),
+        ("spent", Kind.DECIMAL, {"spent": 2177.9, "unit": "GPU-hours"}, "2,177.9"),
+    ],
+)
+def test_the_decimals_of_money(name, kind, row, text):
+    table = Table(name="any", title="", columns=[Column(name, kind)], rows=[row])
+    assert Grid(table, Links("", [], [])).cells(row)[0].text == text
+
+
+def test_a_long_id_may_break_after_its_slashes():
+    assert _breakable("ml/<b>") == "ml/&lt;b&gt;"
+    broken = _breakable("<assistant>/Deployment/<b>")
+    assert broken == '&lt;assistant&gt;/<wbr>Deployment/<wbr><span class="whole">&lt;b&gt;</span>'
+
+
+def test_the_statement_of_all_groups_leaves_their_lines_behind_a_link(fleet):
+    page = fleet.get("/statement?month=2026-05")
+    assert 'id="lines"' not in page.text
+    assert "bob" in words(panel(fleet.get(link(page, "lines")), "lines"))
+    assert "dan" in words(panel(fleet.get(link(panel(page, "totals"), "ml")), "lines"))
+
+
 @pytest.mark.parametrize(
     "query", ["id=103", "id=ml/tune", "id=ml/Deployment/rare", "id=101&until=1h"]
 )
@@ -130,6 +227,7 @@ def test_why_a_rule_did_not_fire_is_a_sentence(fleet):
     verdicts = words(panel(page, "verdicts"))
     assert "its busiest GPU's utilisation, 10%, is above the rule's 1%" in verdicts
     assert not re.search(r"[a-z]_[a-z]|[<>]=", verdicts)
+    assert "it lacks a server's metrics" in words(fleet.get("/why?id=101"))
     assert "its peak of GPU memory, 4 GiB, is at most the rule's 10 GiB yes" in words(page)
 
 

@@ -24,6 +24,8 @@ def sentence(condition: Condition, value: object, holds: bool, *, of_owner: bool
             return f"{subject} is {own}"
         relation = _COMPARISONS[test][not holds]
         return f"{subject}{f', {own},' if own else ''} is {relation} the rule's {wanted}{unit}"
+    if test == "has":
+        return f"it {'has' if holds else 'lacks'} {wanted}"
     said = f"{subject} is {own}" if own else subject
     if holds:
         return said if own else f"{subject} is as the rule asks"

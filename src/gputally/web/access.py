@@ -22,6 +22,7 @@ from gputally.web.views import View
 
 OTHERS = "(others)"
 LEFT_OUT = "Other people's workloads are left out or unnamed. Totals include them."
+ONLY_OWN = "Those of other people are left out."
 NO_SUCH_WORKLOAD = "No workload with this id is known, or it is not yours to see."
 SIGN_IN = "Sign in, or send a token as `Authorization: Bearer TOKEN`."
 SOURCE_FAILED = "Not all of it could be read. An administrator can see why."
@@ -98,6 +99,9 @@ def seen_by(
         tables = [replace(t, rows=[]) if t.name in shared else t for t in tables]
         return _without_sums(replace(seen, tables=tables))
     notes = (each for each in report.notes if not each.startswith(MISSPELT_EXEMPTION))
+    if view.few_rows and own_filter.withheld:
+        own = _without_sums(replace(seen, tables=tables))
+        return replace(own, notes=[*map(own_filter.scrubbed, notes), ONLY_OWN])
     return replace(
         seen,
         tables=tables,

@@ -1,6 +1,7 @@
 """One page of a table, as the templates draw it."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -35,10 +36,12 @@ _BENEATH: dict[str, dict[str, tuple[str, ...]]] = {
     "advice": {"id": ("name", "owner"), "target": ("current",)},
     "lines": {"group": ("cluster",), "kind": ("corrects", "charge"), "rate": ("prices",)},
 }
+_MONEY = re.compile(r"(^|_)cost($|_per_)")
+_OF_BUDGETS = ("limit", "spent", "forecast")  # In the row's unit.
 _METERED = ("util_pct", "cpu_util_pct")
 # In pixels: a table's room on a screen of 1280, and what its parts take in a wide font.
-_ROOM, _LETTER, _PADDING, _PROSE, _DRAWING, _GAUGE = 1000, 7.6, 19, 240, 150, 88
-_WRAPPED_LETTERS = 24  # A longer name takes several lines.
+_ROOM, _LETTER, _PADDING, _PROSE, _DRAWING, _GAUGE = 970, 7.6, 19, 240, 150, 88
+WRAPPED_LETTERS = 24  # A longer name takes several lines.
 _UNSORTABLE = (Kind.BAR, Kind.SERIES, Kind.HOLDERS)
 
 
@@ -57,7 +60,7 @@ class Cell(Struct):
             return min(letters * _LETTER, _PROSE)
         fixed = {"bar": _DRAWING, "drawing": _DRAWING}
         return fixed.get(self.style) or _LETTER * (
-            min(letters, _WRAPPED_LETTERS) + 2 * (self.style == "status")
+            min(letters, WRAPPED_LETTERS) + 2 * (self.style == "status")
         )
 
 
@@ -129,7 +132,7 @@ class Grid:
 
     def cells(self, row: Row, columns: Sequence[Column] | None = None) -> list[Cell]:
         def beneath(column: Column) -> str:
-            texts = {c.name: cells.cell_text(c, row) for c in self._beneath.get(column.name, ())}
+            texts = {c.name: _text(c, row) for c in self._beneath.get(column.name, ())}
             if "/" in texts.get("id", ""):  # It only repeats the group, the kind and the name.
                 del texts["id"]
             if "/" in (row.get("id") or "") and column.name == "id":
@@ -147,7 +150,7 @@ class Grid:
             return None
         row = self.table.total
         own = [
-            Cell(cells.cell_text(each, row), _style(each), beneath=cell.beneath)
+            Cell(_text(each, row), _style(each), beneath=cell.beneath)
             for each, cell in zip(self.columns[1:], self.cells(row)[1:], strict=True)
         ]
         return [Cell("Total"), *own]
@@ -185,7 +188,7 @@ class Grid:
             return Cell(f"and {more:,} more" if more > 0 else "", "holders", None, holders)
         if kind in (Kind.PROSE, Kind.CODE) and isinstance(value, str):
             return Cell(printable_lines(value), "code" if column.pasted else kind.name.lower())
-        text = cells.cell_text(column, row)
+        text = _text(column, row)
         if kind is Kind.STATUS:
             return Cell(text, "status", None, cells.TONES.get(text, "neutral"))
         href = self._links.of_row(row).of_cell(self.table, column.name, row)
@@ -194,6 +197,24 @@ class Grid:
     def holder(self, holder: Row, row: Row) -> Cell:
         href = self._links.workload(holder.get("id"), row.get("cluster"))
         return Cell(printable(cells.holder_text(holder)), href=href)
+
+
+def cents(value: float | None) -> str:
+    if value is None:
+        return cells.UNKNOWN
+    return "<0.01" if 0 < value < 0.005 else f"{value:z,.2f}"
+
+
+def _text(column: Column, row: Row) -> str:
+    """Money is to the cent. A unit's price of a few cents keeps its further decimals."""
+    text, value = cells.cell_text(column, row), row.get(column.name)
+    if column.kind not in cells.NUMERIC or text in ("", cells.UNKNOWN):
+        return text
+    is_budget = column.name in _OF_BUDGETS and row.get("unit") not in (None, "GPU-hours")
+    is_small_price = column.kind is Kind.MONEY and abs(value or 0) < 0.1
+    return (
+        cents(value) if (is_budget or _MONEY.search(column.name)) and not is_small_price else text
+    )
 
 
 def _width_of(heading: Heading) -> float:

@@ -8,7 +8,7 @@ from fastapi import Request
 from fastapi.responses import HTMLResponse
 from jinja2 import Environment, PackageLoader, Undefined, pass_context
 from jinja2.runtime import Context
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from gputally import __version__
 from gputally.model.report import Column, Kind
@@ -22,6 +22,7 @@ from gputally.web import drawings
 from gputally.web.access import SIGN_IN, may_ask
 from gputally.web.assets import asset_url
 from gputally.web.backtest_form import tunable
+from gputally.web.grid import WRAPPED_LETTERS, cents
 from gputally.web.links import Links
 from gputally.web.refusal import NOT_SIGNED_IN, Refusal
 from gputally.web.service import ReportService
@@ -64,6 +65,8 @@ class Layout:
             hint=_hint,
             shown=_shown,
             brief=_brief,
+            money=_money,
+            breakable=_breakable,
             moment=_moment,
             text=lambda value: printable(str(value)),
             holder=lambda holder: printable(cells.holder_text(holder)),
@@ -86,8 +89,6 @@ class Layout:
         open_pages = [
             p for p in PAGES.values() if may_ask(service.settings, viewer, VIEWS[p.report])
         ]
-        if service.only_simulated:
-            open_pages = [each for each in open_pages if each.report != "doctor"]
         age = service.collected_at and max(0, time.time() - service.collected_at)
         shown_age = age
         live = page and service.endpoints[page.report].request_type.live
@@ -196,6 +197,19 @@ def _brief(value: float | None) -> str:
     if not value or abs(value) < 10:
         return _shown(value)
     return _shown(round(value, 1 if abs(value) < 100 else 0))
+
+
+def _money(value: float | None) -> str:
+    """For a tile or a sentence, where the cents of a large sum are only noise."""
+    return _shown(round(value)) if value and abs(value) >= 100 else cents(value)
+
+
+def _breakable(name: object) -> Markup:
+    """A browser would break a long id anywhere but after its slashes."""
+    *scopes, last = str(name).split("/")
+    if not scopes or len(str(name)) <= WRAPPED_LETTERS:
+        return escape(name)
+    return Markup("/<wbr>").join([*scopes, Markup('<span class="whole">{}</span>').format(last)])
 
 
 def _moment(instant: float) -> str:

@@ -14,6 +14,7 @@ from gputally.web.access import OTHERS
 CARRIED = ("since", "until", "cluster")  # The picker's choice, which every link keeps.
 # These name something in one cluster, which another need not have.
 _OF_ONE_CLUSTER = ("in", "id", "card", "node", "nodelist", "partition", "pool", "group")
+_SUMMING = ("ledger", "inference", "mine")  # Their rows have the hours of a window.
 _LEAD_IN_SECONDS = 6 * SECONDS_PER_HOUR  # A card's page begins this long before its fault.
 
 
@@ -73,16 +74,20 @@ class Links:
         dropped += ("period",) * ("since" in dropped)  # The ledger's would overrule the new window.
         return [(key, value) for key, value in self.pairs if key not in {"page", *dropped}]
 
-    def workload(self, name: str | None, cluster: str | None = None) -> str | None:
+    def workload(self, name: str | None, cluster: str | None = None, **window: str) -> str | None:
         named = name and name != OTHERS and not name.startswith("(")
-        return self.to("job", cluster or self.given.get("in"), id=name) if named else None
+        return self.to("job", cluster or self.given.get("in"), id=name, **window) if named else None
 
     def workloads_of(self, role: str, name: str | None) -> str | None:
         """The page of an owner, a group or a pool."""
         if not name or name.startswith("(") or name == OPERATORS:
             return None
-        week = {} if self.has_window else {"since": "7d"}
-        return self.to("workloads", None, **{role: name}, **week)
+        return self.to("workloads", None, **{role: name}, **self._week)
+
+    @property
+    def _week(self) -> dict[str, str]:
+        """The usual window, for a page that would otherwise be about now or a whole run."""
+        return {} if self.has_window else {"since": "7d"}
 
     def _held_by(self, row: Row) -> str | None:
         """From a line of the ledger to the workloads behind it."""
@@ -116,7 +121,8 @@ class Links:
         if column == "id" and row.get("owner") == OPERATORS:  # A finding about a card or a node.
             return self._hardware(value, cluster)
         if column in ("id", "workload", "name", "key"):
-            return self.workload(row.get("workload" if column == "workload" else "id"), cluster)
+            name = row.get("workload" if column == "workload" else "id")
+            return self.workload(name, cluster, **(self._week if self.path in _SUMMING else {}))
         if column == "node":
             return None if "[" in value or "," in value else self.to("nodes", cluster, node=value)
         if column == "partition" or (column == "group" and table.name == "groups"):

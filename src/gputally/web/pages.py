@@ -30,6 +30,10 @@ from gputally.web.viewers import Viewer
 _BROWSER_WAIT_SECONDS = 25
 _ACCEPTED = 202
 _PAST = "30d"  # How far back a node or a card is looked for, if it is not there now.
+_NO_DOCTOR = (
+    "This fleet is simulated, so Doctor has nothing to check. On a real site it tests each "
+    "link to the scheduler and to the GPUs' telemetry, and says how to mend it."
+)
 
 Pairs = list[tuple[str, str]]
 
@@ -91,7 +95,9 @@ def page_routes(service: ReportService, authenticator: Authenticator, layout: La
 def _prompt(
     service: ReportService, page: Page, fields: list[Parameter], links: Links
 ) -> str | None:
-    """What the page says while something has yet to be typed."""
+    """What the page says while something has yet to be typed, or where it has no report."""
+    if page.report == "doctor" and service.only_simulated:
+        return _NO_DOCTOR
     if page.path == "search" and not links.given.get("q", "").strip():
         return "Search for a job by its id or name, a node, a card, an owner or a group."
     lacking = any(each.required and each.name not in links.given for each in fields)

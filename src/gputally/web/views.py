@@ -20,6 +20,8 @@ class View(Struct, frozen=True, kw_only=True):
     of_others: tuple[str, ...] = ()
     # Options that pick people. Totals are then no longer everybody's, and may be withheld.
     picking: tuple[str, ...] = ()
+    # Its rows are so few that a sum over them may be one other team's own figure.
+    few_rows: bool = False
     admin_only: bool = False
     heeds_exemptions: bool = False  # It is made anew as soon as one is given or ended.
 
@@ -43,7 +45,8 @@ _BY_COMMAND = {
     "job": View(of_others=("ahead", "quotas")),
     "waits": View(shared=("causes", "trend", "by_hour", "accuracy"), regrouped=("waits",)),
     "workloads": View(shared=("activities",), picking=("group", "owner")),
-    "inference": View(picking=("group", "owner")),
+    "inference": View(picking=("group", "owner"), few_rows=True),
+    "budgets": View(few_rows=True),
     "nodes": View(shared=("groups", "nodes", "memory", "slices")),
     "gpus": View(shared=("cards", "instances", "unseen")),
     "card": View(shared=("card", "panels", "slices", "faults", "marks", "slowdowns", "neighbours")),

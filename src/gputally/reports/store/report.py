@@ -48,7 +48,10 @@ _STORE_COLUMNS = [
 def status_report(data: Dataset) -> Report:
     with opened(data) as store, store.database.reading():
         database, found = store.database, doubles(store)
-        clusters = [_cluster_row(store, each, found) for each in store.clusters()]
+        chosen = set(data.settings.cluster) - {"all"}
+        named = [each for each in store.clusters() if each.name in chosen]
+        # A config may name a cluster that has yet to be collected. The others are then the news.
+        clusters = [_cluster_row(store, each, found) for each in named or store.clusters()]
         about = {
             "place": store.place,
             "database": "postgresql" if database.is_postgres else "sqlite",

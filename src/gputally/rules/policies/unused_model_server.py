@@ -13,7 +13,7 @@ _DAYS = Quantity(
     (pl.col("idle_seconds") / SECONDS_PER_DAY).round(6),
     "its server's metrics do not cover all of its replicas up to now",
     "days",
-)
+).called("time without a request", "days")
 _RAN_ON = (pl.col("age_seconds") < pl.col("elapsed_seconds")).fill_null(False)
 _FIGURES = (columns.GPUS, columns.number("Days", "days_without_request", columns.trimmed))
 

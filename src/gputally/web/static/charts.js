@@ -43,7 +43,7 @@ function barTraces(chart) {
   const patterns = { stranded: ".", unavailable: "/" };
   return chart.lines.map(({ name, role, values }) => ({
     type: "bar", x: chart.labels.map(asText), y: values, name: asText(name),
-    hovertemplate: `%{y:,.0f} ${asText(chart.unit)}`,
+    hovertemplate: `%{y:,.2~f} ${asText(chart.unit)}`,
     marker: {
       color: colour(role), line: { width: 0 },
       pattern: { shape: patterns[role] || "", fillmode: "overlay", fgcolor: "#fff", size: 5, solidity: 0.2 },
