@@ -18,7 +18,8 @@ from gputally.reports.rightsize.choice import Recommendation
 from gputally.reports.rightsize.scaling import ServerAdvice
 from gputally.reports.workloads.idle import idle_row_of, idle_text, may_be_idle
 
-_MOST_LOOKED_AT = 20  # Each takes as long as `job` does.
+_MOST_LOOKED_AT = 10  # Each takes nearly as long as `job` does.
+_NEARLY_A_DAY_SECONDS = 0.9 * SECONDS_PER_DAY  # A new pod may take a while to start.
 
 Idle = list[tuple[Run, Row]]  # A run that an idle workload holds, and its row in `job`.
 
@@ -35,7 +36,9 @@ def idle_among(advisor: Advisor, wanted: pl.Expr) -> Idle:
     data, source = advisor.data, advisor.everybodys
     if not data.telemetry:
         return []
-    is_old = pl.col("started_at").min().over("cluster", "workload") <= data.now - SECONDS_PER_DAY
+    began = pl.col("started_at")
+    today = (began + pl.col("seconds") - began.clip(data.now - SECONDS_PER_DAY)).clip(0)
+    is_old = today.sum().over("cluster", "workload") >= _NEARLY_A_DAY_SECONDS
     rows = source.table.filter(wanted, is_old, ~pl.col("ended"), ~pl.col("waiting"))
     with data.remarks.muted():
         quiet = may_be_idle(data, source.runs_at(rows["row"].to_list()), advisor.window)

@@ -21,7 +21,8 @@ from gputally.reports.workloads.one import OneWorkload
 from gputally.sources.schedulers import SYSTEMS
 
 _IDLE_CARDS = 0.01  # All its GPUs together do at most this much of one card's work.
-_QUIET_PCT = 5  # Above _IDLE_CARDS, since an hour is shorter than a step of a long timeline.
+# The most utilisation over so many seconds. The hour is cheap, and rules out most workloads.
+_QUIET = ((SECONDS_PER_HOUR, 5), (SECONDS_PER_DAY, 100 * _IDLE_CARDS))
 _FRESH_SECONDS = 900
 _HOURS_PER_DAY = 24
 
@@ -45,7 +46,7 @@ def idle_row_of(data: Dataset, runs: Sequence[Run]) -> Row | None:
     if not (data.telemetry and any(run.phase is Phase.HOLDING for run in runs)):
         return None
     with data.remarks.muted():  # That measuring is for `job` to explain.
-        return idle_row(data, OneWorkload(data, runs))
+        return idle_row(data, OneWorkload(data, runs, hosts=False))
 
 
 def _id_to_stop(data: Dataset, runs: Sequence[Run], holding: Sequence[Run]) -> str | None:
@@ -60,17 +61,22 @@ def _id_to_stop(data: Dataset, runs: Sequence[Run], holding: Sequence[Run]) -> s
 def may_be_idle(
     data: Dataset, holding: Sequence[Run], window: Window | None
 ) -> list[tuple[str | None, str]]:
-    """The cluster and id of each workload whose last hour was quiet, the largest first."""
-    if not holding or (window and window.end < data.now - _FRESH_SECONDS):
+    """The cluster and id of each workload whose last day was quiet, the largest first."""
+    if window and window.end < data.now - _FRESH_SECONDS:
         return []
-    hour = Window(data.now - SECONDS_PER_HOUR, data.now)
-    cards, busy = defaultdict[tuple[str | None, str], float](float), set()
-    for run, usage in zip(holding, data.measure(holding, window=hour, hosts=False), strict=True):
-        util_pct = figures_of(run, usage).util_pct
+    for seconds, most_pct in _QUIET:
+        past = Window(data.now - seconds, data.now)
+        usages = data.measure(holding, window=past, hosts=False) if holding else []
+        busy = {
+            (run.cluster, run.workload)
+            for run, usage in zip(holding, usages, strict=True)
+            if (pct := figures_of(run, usage).util_pct) is None or pct > most_pct
+        }
+        holding = [run for run in holding if (run.cluster, run.workload) not in busy]
+    cards = defaultdict[tuple[str | None, str], float](float)
+    for run in holding:
         cards[run.cluster, run.workload] += run.cards or 0
-        if util_pct is None or util_pct > _QUIET_PCT:
-            busy.add((run.cluster, run.workload))
-    return sorted((key for key in cards if key not in busy), key=lambda key: -cards[key])
+    return sorted(cards, key=lambda key: -cards[key])
 
 
 def idle_table(data: Dataset, one: OneWorkload) -> Table:

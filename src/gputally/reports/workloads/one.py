@@ -15,14 +15,14 @@ from gputally.reports.workloads.timeline import timeline_table
 
 
 class OneWorkload:
-    def __init__(self, data: Dataset, every: Sequence[Run]) -> None:
+    def __init__(self, data: Dataset, every: Sequence[Run], *, hosts: bool = True) -> None:
         """`every` are all its runs. Only a window that was asked for narrows them."""
         self.window = window = data.window if data.window_given else None
         self.runs = runs = runs_in(data, every, window)
         allocations = [allocation_of(run, data.now, window) for run in runs]
         known = [allocation for allocation in allocations if allocation]
         span = Window(min(s.start for s in known), max(s.end for s in known)) if known else None
-        facts = data.facts(window, runs, series_window=span, thorough=True)
+        facts = data.facts(window, runs, series_window=span, thorough=True, hosts=hosts)
         self.span, self.facts, self.usages = span, facts, facts.usages
         has_held = pl.col("gpus").ne_missing(0), pl.col("phase") != Phase.WAITING.value
         held = facts.runs.filter(has_held)
