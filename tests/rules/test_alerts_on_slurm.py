@@ -237,7 +237,7 @@ def test_s4_a_job_that_fills_its_memory_is_counted_as_left_out(ask):
     config = plus(LOW_GPU, "gpu_mem_eff_pct: 90")
     outcome = ask("alerts", saved=[sacct(row(1, utils=[5], mems=[76]))], config=config)
     [left_out] = outcome.rows("not_judged")
-    assert (outcome.rows("findings"), "gpu_mem_eff_pct" in left_out["reason"]) == ([], True)
+    assert (outcome.rows("findings"), "fills much" in left_out["reason"]) == ([], True)
 
 
 def test_s2_why_names_the_threshold_that_kept_a_job_out(ask):

@@ -46,7 +46,7 @@ def idle_row_of(data: Dataset, runs: Sequence[Run]) -> Row | None:
     if not (data.telemetry and any(run.phase is Phase.HOLDING for run in runs)):
         return None
     with data.remarks.muted():  # That measuring is for `job` to explain.
-        return idle_row(data, OneWorkload(data, runs, hosts=False))
+        return idle_row(data, OneWorkload(data, runs, in_detail=False))
 
 
 def _id_to_stop(data: Dataset, runs: Sequence[Run], holding: Sequence[Run]) -> str | None:
@@ -66,7 +66,7 @@ def may_be_idle(
         return []
     for seconds, most_pct in _QUIET:
         past = Window(data.now - seconds, data.now)
-        usages = data.measure(holding, window=past, hosts=False) if holding else []
+        usages = data.measure(holding, window=past, hosts=False, finer=False) if holding else []
         busy = {
             (run.cluster, run.workload)
             for run, usage in zip(holding, usages, strict=True)

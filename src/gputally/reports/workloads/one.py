@@ -15,14 +15,19 @@ from gputally.reports.workloads.timeline import timeline_table
 
 
 class OneWorkload:
-    def __init__(self, data: Dataset, every: Sequence[Run], *, hosts: bool = True) -> None:
-        """`every` are all its runs. Only a window that was asked for narrows them."""
+    def __init__(self, data: Dataset, every: Sequence[Run], *, in_detail: bool = True) -> None:
+        """`every` are all its runs. Only a window that was asked for narrows them.
+
+        Unless `in_detail`, the hosts' and the finer readings are not read.
+        """
         self.window = window = data.window if data.window_given else None
         self.runs = runs = runs_in(data, every, window)
         allocations = [allocation_of(run, data.now, window) for run in runs]
         known = [allocation for allocation in allocations if allocation]
         span = Window(min(s.start for s in known), max(s.end for s in known)) if known else None
-        facts = data.facts(window, runs, series_window=span, thorough=True, hosts=hosts)
+        facts = data.facts(
+            window, runs, series_window=span, thorough=True, hosts=in_detail, finer=in_detail
+        )
         self.span, self.facts, self.usages = span, facts, facts.usages
         has_held = pl.col("gpus").ne_missing(0), pl.col("phase") != Phase.WAITING.value
         held = facts.runs.filter(has_held)
