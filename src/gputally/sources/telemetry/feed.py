@@ -61,6 +61,7 @@ class ExporterFeed:
         self._settings = settings
         self._remarks = remarks
         self._now = now
+        self._parsed: dict[str, Batch] = {}  # By metric: `select` is asked for each day in turn.
         self._saved = saved
         self._timeout = timeout
         self._progress = progress
@@ -167,7 +168,9 @@ class ExporterFeed:
         self, metric: str, window: Window | None = None, matching: Mapping[str, str] | None = None
     ) -> Iterator[RawSeries]:
         matching = matching or {}
-        whole = self._parse_texts(lambda name: name == metric).named(
+        if metric not in self._parsed:
+            self._parsed[metric] = self._parse_texts(lambda name: name == metric)
+        whole = self._parsed[metric].named(
             lambda labels: all(
                 re.fullmatch(pattern, labels.get(label, "")) for label, pattern in matching.items()
             )
