@@ -19,12 +19,15 @@ from gputally.dispatch.config import read_config
 from gputally.model.errors import SourceError, UsageError
 from gputally.model.progress import Progress, silent
 from gputally.model.remarks import Remarks
+from gputally.model.units import SECONDS_PER_DAY
+from gputally.model.window import Window
 from gputally.reports.alerts.entries import policy_of
 from gputally.reports.alerts.violations import partitions_key
 from gputally.store.database import Database
 from gputally.store.store import Store
 
 _REMEDY = "It was not touched. Give --store a new file."
+_FAULT_DAYS = 3  # The simulated exporters tell of no older fault.
 _SETTINGS = CollectSettings(keep_five_minutes=DAYS + 2)
 
 
@@ -38,7 +41,8 @@ class _WithoutFacts(Collector):
     def derive(
         self, writer: ClusterWriter, remarks: Remarks, deadline: float | None, *, to_the_end: bool
     ) -> None:
-        episodes.find_losses(writer, self.limits)
+        with_faults = Window(writer.now - _FAULT_DAYS * SECONDS_PER_DAY, writer.now)
+        episodes.find_losses(writer, self.limits, with_faults)
 
 
 def build_site(

@@ -1,6 +1,8 @@
 """The simulated fleet's wire formats, behind the readers that real systems go through."""
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, pairwise
 
 from msgspec.structs import replace
 
@@ -53,11 +55,18 @@ class _Feed(ExporterFeed):
         self._simulated = Exporters(fleet)
 
     def samples(self, query: Query, windows: Sequence[Window] | None) -> Iterator[Samples]:
+        """The next part is made while the collector stores this one."""
+        parts = [part for window in windows or () for part in steps(window, _CHUNK_SECONDS)]
+        with ThreadPoolExecutor(1) as pool:
+            made = (pool.submit(self._samples_of, query, part) for part in parts)
+            for this, _next in pairwise(chain(made, [None])):
+                yield from this.result() if this else ()
+
+    def _samples_of(self, query: Query, part: Window) -> list[Samples]:
         margin = _SETTINGS.stale_after
-        for part in (part for window in windows or () for part in steps(window, _CHUNK_SECONDS)):
-            reply = self._simulated.reply_for(Window(part.start - margin, part.end + margin))
-            feed = ExporterFeed(_SETTINGS, self._remarks, self._now, saved=[reply])
-            yield from feed.samples(query, [part])
+        reply = self._simulated.reply_for(Window(part.start - margin, part.end + margin))
+        feed = ExporterFeed(_SETTINGS, self._remarks, self._now, saved=[reply])
+        return list(feed.samples(query, [part]))
 
 
 class _NoHistory:

@@ -55,10 +55,10 @@ def refresh(
         detection.find_last_losses(Window(end, collected.end))
 
 
-def find_losses(writer: ClusterWriter, limits: Limits) -> None:
-    """Of all that is collected, without storing the episodes. A report cannot work these out."""
-    if collected := writer.cluster.collected:
-        _EpisodeWriter(writer, limits).find_last_losses(collected)
+def find_losses(writer: ClusterWriter, limits: Limits, window: Window) -> None:
+    """Of that time, without storing the episodes. A report cannot work these out."""
+    for own in joined([window], writer.cluster.collected):
+        _EpisodeWriter(writer, limits).find_last_losses(own)
 
 
 class _EpisodeWriter:

@@ -12,6 +12,8 @@ from gputally.cli.console import say
 from gputally.model.errors import UsageError
 from gputally.render.progress import progress_bar
 
+_HEAD_START_SECONDS = 10  # For the server to start, and to make its first pages.
+
 
 @click.command("demo")
 @click.option("--no-serve", is_flag=True, help="Print the main reports and stop.")
@@ -62,7 +64,9 @@ def command(no_serve: bool, store: str | None, host: str | None, port: int | Non
         if not no_serve:
             say(hint)
             say("Pages are slower for the first minute, while the month's facts are stored.")
-            threading.Thread(target=add_facts, args=(Path(path), fleet.now), daemon=True).start()
+            filling = threading.Timer(_HEAD_START_SECONDS, add_facts, (Path(path), fleet.now))
+            filling.daemon = True
+            filling.start()
             serve(read_config(config), host=host, port=port, demo_user=VISITOR)
             return 0
         statuses = []
