@@ -17,7 +17,8 @@ ALERTS = [GPUTALLY, "alerts", "gpu-model-too-powerful", "--config", "config.yaml
 def findings(output: bytes) -> list[dict[str, object]]:
     """Without what comes from a job's account and name, which a live alert does not ask for."""
     rows = json.loads(output)["tables"]["findings"]["rows"]
-    return [{key: row[key] for key in row if key not in ("group", "purpose")} for row in rows]
+    unasked = ("group", "name", "purpose")
+    return [{key: row[key] for key in row if key not in unasked} for row in rows]
 
 
 def main() -> bool:
