@@ -43,13 +43,22 @@ def check_mail_settings(config: Config, policies: Sequence[Policy]) -> None:
         from gputally.actions.ldap import check_ldap_settings
 
         check_ldap_settings(settings)
-    check_addresses("sender", [settings.sender])
-    check_addresses("reply-to", [settings.reply_to])
+    check_sender(settings)
     check_addresses("email-domain-name", [f"someone{each}" for each in _domains(settings, notices)])
     check_addresses("external-emails", settings.external_emails.values())
     check_addresses("report-emails", settings.report_emails)
     check_addresses("namespace-contacts", notices.namespace_contacts.values())
     check_addresses("admin_emails", [each for one in policies for each in one.rule.admin_emails])
+
+
+def check_real_input(data: Dataset) -> None:
+    if data.simulated or data.anonymized:
+        raise UsageError("This input is simulated or anonymized, so nobody can be mailed.")
+
+
+def check_sender(settings: Settings) -> None:
+    check_addresses("sender", [settings.sender])
+    check_addresses("reply-to", [settings.reply_to])
 
 
 def check_addresses(key: str, texts: Iterable[str | None]) -> None:

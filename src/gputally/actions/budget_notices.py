@@ -6,7 +6,7 @@ from itertools import groupby
 
 from msgspec import Struct
 
-from gputally.actions.addresses import AddressBook, check_addresses
+from gputally.actions.addresses import AddressBook, check_addresses, check_real_input, check_sender
 from gputally.actions.channels import Channels
 from gputally.actions.mailer import TWICE, Mailer, Part
 from gputally.config.notices import NoticeSettings
@@ -59,14 +59,12 @@ class _Notice(Struct):
 
 def check_budget_notices(data: Dataset) -> None:
     settings = data.settings
-    if data.simulated or data.anonymized:
-        raise UsageError("This input is simulated or anonymized, so nobody can be mailed.")
+    check_real_input(data)
     if settings.until:
         raise UsageError("--send tells where budgets stand now. Leave out --until.")
     if uses_mail(data) and not settings.sender:
         raise UsageError("Mailing needs sender in the config, such as `sender: hpc@example.org`.")
-    check_addresses("sender", [settings.sender])
-    check_addresses("reply-to", [settings.reply_to])
+    check_sender(settings)
     for budget in settings.budgets:
         check_addresses(f"The contacts of the budget {budget.name!r}", _contacts(data, budget))
     check_addresses("report-emails", settings.report_emails)

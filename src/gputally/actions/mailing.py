@@ -9,14 +9,19 @@ from itertools import product
 
 from msgspec import Struct
 
-from gputally.actions.addresses import NO_ADDRESS, AddressBook, check_mail_settings
+from gputally.actions.addresses import (
+    NO_ADDRESS,
+    AddressBook,
+    check_mail_settings,
+    check_real_input,
+)
 from gputally.actions.mailer import TWICE, Mailer, Mode, Part
 from gputally.actions.notice import CLOSING, compose, read_template
 from gputally.config.notices import NoticeSettings
 from gputally.dataset.base import Dataset
 from gputally.model.actions import Action, ActionStatus
 from gputally.model.announcement import Announcement
-from gputally.model.errors import SourceError, UsageError
+from gputally.model.errors import SourceError
 from gputally.model.window import local_time
 from gputally.render.mail import Mail, digest
 from gputally.reports.alerts.announcements import finding_announcement, subjects_of
@@ -60,8 +65,8 @@ class Mailing:
         self._mode = mode
         self._notices = data.config.section("notices", NoticeSettings)
         self._uses_mail = uses_mail(data)
-        if mode.sends and (data.simulated or data.anonymized):
-            raise UsageError("This input is simulated or anonymized, so nobody can be mailed.")
+        if mode.sends:
+            check_real_input(data)
         if policies:
             granted_exemptions(data, acting=mode.sends)
         if mode.sends and self._uses_mail:

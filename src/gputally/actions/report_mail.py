@@ -2,7 +2,7 @@
 
 import time
 
-from gputally.actions.addresses import check_addresses
+from gputally.actions.addresses import check_addresses, check_real_input, check_sender
 from gputally.actions.mailer import Mailer, Part
 from gputally.dataset.base import Dataset
 from gputally.model.errors import UsageError
@@ -13,12 +13,10 @@ SUBJECT = "Cluster Utilization Report"
 
 def check_report_settings(data: Dataset) -> None:
     settings = data.settings
-    if data.simulated or data.anonymized:
-        raise UsageError("This input is simulated or anonymized, so nobody can be mailed.")
+    check_real_input(data)
     if not (settings.sender and settings.report_emails):
         raise UsageError("--report needs sender and report-emails in the config. Add them.")
-    check_addresses("sender", [settings.sender])
-    check_addresses("reply-to", [settings.reply_to])
+    check_sender(settings)
     check_addresses("report-emails", settings.report_emails)
 
 

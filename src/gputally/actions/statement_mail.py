@@ -9,7 +9,7 @@ from itertools import groupby
 
 from msgspec.structs import replace
 
-from gputally.actions.addresses import check_addresses
+from gputally.actions.addresses import check_addresses, check_real_input, check_sender
 from gputally.actions.mailer import TWICE, Mailer, Part
 from gputally.actions.smtp import UnconfirmedError
 from gputally.config.statements import StatementSettings
@@ -35,15 +35,13 @@ _COLUMNS = [
 
 def check_statement_mail(data: Dataset) -> None:
     settings, contacts = data.settings, _contacts(data)
-    if data.simulated or data.anonymized:
-        raise UsageError("This input is simulated or anonymized, so nobody can be mailed.")
+    check_real_input(data)
     if not (settings.sender and contacts):
         raise UsageError(
             "Mailing needs sender and statements.contacts in the config, such as "
             "`statements: {contacts: {physics: [lee@example.org]}}`."
         )
-    check_addresses("sender", [settings.sender])
-    check_addresses("reply-to", [settings.reply_to])
+    check_sender(settings)
     check_addresses("statements.contacts", [each for own in contacts.values() for each in own])
 
 
