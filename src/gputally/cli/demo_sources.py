@@ -1,8 +1,7 @@
 """The simulated fleet's wire formats, behind the readers that real systems go through."""
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from itertools import chain, pairwise
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from msgspec.structs import replace
 
@@ -58,9 +57,14 @@ class _Feed(ExporterFeed):
         """The next part is made while the collector stores this one."""
         parts = [part for window in windows or () for part in steps(window, _CHUNK_SECONDS)]
         with ThreadPoolExecutor(1) as pool:
-            made = (pool.submit(self._samples_of, query, part) for part in parts)
-            for this, _next in pairwise(chain(made, [None])):
-                yield from this.result() if this else ()
+            earlier: Future[list[Samples]] | None = None
+            for part in parts:
+                latest = pool.submit(self._samples_of, query, part)
+                if earlier:
+                    yield from earlier.result()
+                earlier = latest
+            if earlier:
+                yield from earlier.result()
 
     def _samples_of(self, query: Query, part: Window) -> list[Samples]:
         margin = _SETTINGS.stale_after
