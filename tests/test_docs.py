@@ -6,7 +6,7 @@ import click
 
 from gputally.cli.reference import reference
 from tests.manual import PAGES, README, ROOT, commands_in, parse, prose
-from tests.promises.surface import PROMISED
+from tests.promises.surface import PROMISED, config_keys
 
 LINK = re.compile(r"\]\((?!\w+:)([^)\s#]*)(?:#([^)\s]*))?\)")
 
@@ -48,6 +48,15 @@ def test_every_number_that_is_explained_is_one_that_is_given():
     explained = set(re.findall(r"`(\w+)`", " ".join(first_cells)))
     assert "util_pct" in explained
     assert explained - set(PROMISED.read_text().split()) == set()
+
+
+def test_every_config_key_is_named_in_the_manual():
+    code = (re.findall(r"```.*?```|`[^`]*`", page.read_text(), re.DOTALL) for page in PAGES)
+    written = " ".join(each for found in code for each in found).replace("_", "-")
+    named = {word.lstrip("-") for word in re.findall(r"[\w-]+", written)}
+    keys = {line.split()[-1] for line in config_keys()}
+    assert "smtp-port" in keys
+    assert keys - named == set()
 
 
 def test_nothing_says_to_install_it_by_name():
