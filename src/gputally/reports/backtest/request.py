@@ -23,7 +23,8 @@ class BacktestRequest(Request, frozen=True):
     every: Annotated[
         str | None,
         Option(
-            "Between passes: 1d by default, or sampling_period_minutes for a rule that stops jobs.",
+            "Between passes: 1d by default, 1h for hung-job, or sampling_period_minutes for a rule "
+            "that stops jobs.",
             "T",
         ),
     ] = None

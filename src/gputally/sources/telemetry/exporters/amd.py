@@ -6,6 +6,7 @@ from gputally.sources.telemetry.table import Exporter, Labels, Metric
 _METRICS = {
     "gpu_gfx_activity": Metric(R.UTIL_PCT),
     "gpu_umc_activity": Metric(R.MEM_BUSY_PCT),
+    # AMD documents these as MB. They are taken as MiB, which no real card has confirmed.
     "gpu_used_vram": Metric(R.MEM_USED_GIB, "mib"),
     "gpu_free_vram": Metric(R.MEM_FREE_GIB, "mib"),
     "gpu_total_vram": Metric(R.MEM_TOTAL_GIB, "mib"),
