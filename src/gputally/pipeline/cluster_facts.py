@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import chain, groupby, pairwise, repeat
+from itertools import chain, groupby, repeat
 
 import polars as pl
 from msgspec import Struct
@@ -193,12 +193,13 @@ def compute(
             )
 
     # Evidence is gathered a chunk ahead of the sums, since a label can come a little late.
-    for earlier, later in pairwise(chain([[]], parts(query, windows), [[]])):
-        for cluster, chunk in later:
+    waiting: list[tuple[ClusterFacts, Chunk]] = []
+    for latest in chain(parts(query, windows), [[]]):
+        for cluster, chunk in latest:
             cluster.attribution.observe(chunk)
             cluster.inputs.shifts.observe(chunk)
-        for cluster, chunk in earlier:
-            cluster.add(chunk)
+        _add(waiting)
+        waiting = latest
     unsure = dict(each for cluster in clusters for each in _unsure(cluster, windows, query))
     if rest := joined(chain.from_iterable(unsure.values())):
         more = query_for([each.run for each in unsure], attribution.READINGS)
@@ -209,8 +210,12 @@ def compute(
     if shifted + sum(cluster.attribution.take_revised() for cluster in clusters):
         for cluster in clusters:
             cluster.clear()
-        for cluster, chunk in chain.from_iterable(parts(query, windows)):
-            cluster.add(chunk)
+        _add(chain.from_iterable(parts(query, windows)))
+
+
+def _add(parts: Iterable[tuple[ClusterFacts, Chunk]]) -> None:
+    for cluster, chunk in parts:
+        cluster.add(chunk)
 
 
 def _find_shifts(

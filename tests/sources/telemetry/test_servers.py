@@ -115,6 +115,16 @@ def test_a_jobs_figures_are_exact_across_chunks_and_replicas(server, monkeypatch
     assert (reading.figures(), reading.problems) == ([(40, 40, 1)], "")
 
 
+@pytest.mark.parametrize("empty_seconds", [500, 3 * HOUR, 200 * HOUR])
+def test_chunks_stay_small_after_a_time_without_samples(server, monkeypatch, empty_seconds):
+    """Three series have 1,440 samples in all. A chunk's two margins add up to 39 to its own."""
+    monkeypatch.setattr(history, "SAMPLES_PER_CHUNK", 130)
+    query, window = Query(readings={Reading.UTIL_PCT}), Window(START - empty_seconds, NOW)
+    sizes = [each.frame.height for each in Reader(server.url).feed.samples(query, [window])]
+    assert sum(sizes) >= 1440
+    assert max(sizes) <= 130 + 39
+
+
 def test_the_selector_and_the_query_narrow_what_is_read(server):
     assert Reader(server.url).nodes() == ["n1", "n2"]
     assert Reader(server.url, selector='{cluster="beta"}').nodes() == ["n2"]

@@ -10,7 +10,16 @@ from gputally.model.errors import SourceError, UsageError
 from gputally.model.pseudonyms import Pseudonyms
 from gputally.model.remarks import Remarks
 from gputally.model.scheduler import Reply, RunQuery
-from gputally.model.telemetry import Chunk, Feed, FeedEndpoint, Latest, Query, RawSeries, Telemetry
+from gputally.model.telemetry import (
+    Chunk,
+    Feed,
+    FeedEndpoint,
+    Latest,
+    Query,
+    RawSeries,
+    Samples,
+    Telemetry,
+)
 from gputally.model.window import Window
 
 if TYPE_CHECKING:
@@ -117,10 +126,12 @@ class CleanedFeed:
     def history(self, query: Query, windows: Sequence[Window] | None) -> Iterator[Chunk]:
         from gputally.pipeline.cleaning import clean, needed_for
 
-        for samples in self._feed.samples(
-            replace(query, readings=needed_for(query.readings)), windows
-        ):
-            yield clean(samples, self._remarks, query.readings, self._stale_after)
+        def cleaned(samples: Samples) -> Chunk:
+            return clean(samples, self._remarks, query.readings, self._stale_after)
+
+        # A loop's variable would keep the raw samples in memory while their chunk is worked on.
+        needed = replace(query, readings=needed_for(query.readings))
+        yield from map(cleaned, self._feed.samples(needed, windows))
 
     def select(
         self, metric: str, window: Window | None = None, matching: Mapping[str, str] | None = None

@@ -3,6 +3,9 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import accumulate
+
+import polars as pl
 
 from gputally.model.errors import SourceError
 from gputally.model.node_names import short_name
@@ -12,7 +15,7 @@ from gputally.model.telemetry import Query
 from gputally.model.units import SECONDS_PER_DAY
 from gputally.model.window import Window, iso_utc
 from gputally.sources.promql import any_of, fits
-from gputally.sources.telemetry.client import ServerFailedError
+from gputally.sources.telemetry.client import ServerFailedError, TooLargeError
 from gputally.sources.telemetry.exporters import Tables
 from gputally.sources.telemetry.labels import NODE_LABELS
 from gputally.sources.telemetry.prometheus import Prometheus
@@ -23,6 +26,7 @@ _FIRST_CHUNK_SECONDS = 600
 _SHORTEST_LATER_SECONDS = 900  # Shorter chunks would mostly repeat labels and overlaps.
 _LONGEST_CHUNK_SECONDS = SECONDS_PER_DAY
 _LONGEST_GROWTH = 8
+_USUAL_BEAT_SECONDS = 30
 _REQUESTS_AT_ONCE = 2
 _MOST_NAMES = 100  # For more nodes, jobs or pods than this, the whole fleet is read.
 _MOST_FAILURES = 3
@@ -103,7 +107,9 @@ class HistoryReader:
                 pending = self._request(pool, window)
                 while window:
                     batch = self._gather(pending)
-                    seconds = self._next_length(seconds, window, batch)
+                    seconds = self._next_length(seconds, batch)
+                    if not batch.labels and self._is_crowded(_next(windows, window.end, seconds)):
+                        seconds = _SHORTEST_LATER_SECONDS
                     going_on = self._failures < _MOST_FAILURES
                     following = _next(windows, window.end, seconds) if going_on else None
                     pending = self._request(pool, following)
@@ -142,11 +148,23 @@ class HistoryReader:
             self._problem(f"{self._server.origin} gave a partial answer: {doubt}")
         return whole
 
-    def _next_length(self, seconds: float, window: Window, batch: Batch) -> float:
-        rate = max(1, batch.frame.height) / (window.seconds + 2 * self._margin)
-        fitting = SAMPLES_PER_CHUNK / rate - 2 * self._margin
+    def _next_length(self, seconds: float, batch: Batch) -> float:
+        # The samples may have begun only at the chunk's end.
+        sampled_seconds = batch.frame.select(pl.max("time") - pl.min("time")).item() or 0
+        rate = max(1, batch.frame.height) / (sampled_seconds + _USUAL_BEAT_SECONDS)
+        fitting: float = SAMPLES_PER_CHUNK / rate - 2 * self._margin
         longest = min(_LONGEST_GROWTH * seconds, _LONGEST_CHUNK_SECONDS)
         return max(_SHORTEST_LATER_SECONDS, min(fitting, longest)) // 60 * 60
+
+    def _is_crowded(self, window: Window | None) -> bool:
+        """An empty chunk may be an outage, or older than the retention, with a whole fleet next."""
+        if window is None or window.seconds <= _SHORTEST_LATER_SECONDS or self._failures:
+            return False
+        counts = (self._server.count_samples(*metric, window) for metric in self._plan.items())
+        try:
+            return any(total > SAMPLES_PER_CHUNK for total in accumulate(counts))
+        except SourceError as error:  # Any other failure is for the reading itself to tell.
+            return isinstance(error, TooLargeError)
 
     def _problem(self, message: str) -> None:
         self._remarks.problem("prometheus", message)

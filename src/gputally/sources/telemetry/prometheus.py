@@ -88,6 +88,11 @@ class Prometheus:
                 self._longest_seconds[metric] = 0.75 * window.seconds
         return end_to_end([self.samples(metric, matching, half) for half in window.halves()])
 
+    def count_samples(self, metric: str, matching: Mapping[str, str], window: Window) -> float:
+        samples = f"{self.selector(metric, matching)}[{math.ceil(window.seconds)}s]"
+        counted = self.evaluate(f"sum(count_over_time({samples}))", window.end)
+        return float(counted.frame["value"].sum())
+
     def present(self, names: list[str], window: Window) -> list[str]:
         """Those of the metrics that the server may have in the window."""
         listed = self._list("label/__name__/values", _between(window), list[str])
