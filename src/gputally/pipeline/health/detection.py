@@ -16,7 +16,14 @@ from gputally.pipeline.health.detectors import detectors
 from gputally.pipeline.health.limits import Limits
 from gputally.pipeline.health.merge import joined, joined_episodes, latest, merged
 from gputally.pipeline.health.silences import VITAL
-from gputally.pipeline.health.spans import SLOT_SECONDS, ByReading, linked, named, subjects_of
+from gputally.pipeline.health.spans import (
+    SLOT_SECONDS,
+    ByReading,
+    in_order,
+    linked,
+    named,
+    subjects_of,
+)
 
 _COLUMNS = {
     table: [pl.col("period"), *(pl.col(name).cast(kind) for name, kind in schema.items())]
@@ -44,12 +51,14 @@ def detect(
         spans = named(chunk, subjects)
         detection.meet(subjects, spans, chunk)
         if waiting is not None:
-            spans = pl.concat([waiting, spans]).sort("series", "start")
+            spans = in_order(pl.concat([waiting, spans]))
         # The slot in which the chunk ends waits for the rest of its samples.
         unfinished = pl.col("slot") >= chunk.window.end // SLOT_SECONDS
         more = chunk.window.end < edges[-1]
         waiting = rest if more and (rest := spans.filter(unfinished)).height else None
-        detection.add(spans if waiting is None else spans.filter(~unfinished))
+        spans = spans if waiting is None else spans.filter(~unfinished)
+        detection.add(spans)
+        del spans  # Or it would stay in memory beside the next chunk's.
     if waiting is not None:
         detection.add(waiting)
     return detection.finish()

@@ -53,7 +53,11 @@ def named(chunk: Chunk, subjects: Collection[int]) -> pl.DataFrame:
     # Two series are one where only a label of the device differs, such as its driver.
     twice = names["series"].drop_nulls().is_duplicated().any()
     spans = spans.with_columns(slot=(pl.col("start") // SLOT_SECONDS).cast(pl.Int64))
-    return spans.sort("series", "start") if twice else spans
+    return in_order(spans) if twice else spans
+
+
+def in_order(spans: pl.DataFrame) -> pl.DataFrame:
+    return spans.sort("reading", "series", "start")
 
 
 def linked(spans: pl.DataFrame, state: pl.DataFrame) -> pl.DataFrame:
@@ -78,10 +82,14 @@ def linked(spans: pl.DataFrame, state: pl.DataFrame) -> pl.DataFrame:
 
 class ByReading:
     def __init__(self, spans: pl.DataFrame) -> None:
+        """Slices share their memory with the whole, where `partition_by` would copy it."""
         self._empty = spans.clear()
-        self._parts = {
-            key[0]: part for key, part in spans.partition_by("reading", as_dict=True).items()
-        }
+        runs = spans["reading"].rle().struct.unnest()
+        if runs["value"].is_duplicated().any():
+            spans = spans.sort("reading", maintain_order=True)
+            runs = spans["reading"].rle().struct.unnest()
+        runs = runs.with_columns(first=pl.col("len").cum_sum() - pl.col("len"))
+        self._parts = {reading: spans.slice(first, count) for count, reading, first in runs.rows()}
 
     def has(self, readings: Sequence[Reading]) -> bool:
         return any(each in self._parts for each in readings)
