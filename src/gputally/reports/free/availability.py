@@ -78,6 +78,19 @@ class Availability:
         """The runs there that have a time limit, the first to reach it first."""
         return self._expiring.get(node.name, [])
 
+    def waiting_in(self, pools: Collection[str]) -> list[Run]:
+        """Those that wait for any of the pools, or name none. Without pools: all."""
+        names = (None, *pools) if pools else self._waiting
+        return [run for name in names for run in self._waiting.get(name, ())]
+
+    @cached_property
+    def _waiting(self) -> dict[str | None, list[Run]]:
+        by_pool: dict[str | None, list[Run]] = defaultdict(list)
+        for run in self.snapshot.runs or ():
+            for name in (run.pools or (None,)) if run.phase is Phase.WAITING else ():
+                by_pool[name].append(run)
+        return by_pool
+
     @cached_property
     def _expiring(self) -> dict[str, list[Run]]:
         by_node: dict[str, list[Run]] = defaultdict(list)

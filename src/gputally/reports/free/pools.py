@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 
 from gputally.model.catalogue import names_match
-from gputally.model.fleet import Snapshot
 from gputally.model.hostlist import natural_key
 from gputally.model.report import Column, Kind, Row, Table
 from gputally.model.runs import Phase, Run
@@ -182,11 +181,11 @@ def _rows_without_nodes(
     return groups
 
 
-def competing(snapshot: Snapshot, pools: Collection[str], model: str | None) -> list[Run]:
+def competing(runs: Iterable[Run], pools: Collection[str], model: str | None) -> list[Run]:
     """The runs that are ready to take GPUs of that model in those pools. None or none is any."""
     return [
         run
-        for run in snapshot.runs or ()
+        for run in runs
         if run.phase is Phase.WAITING and not run.held_back and run.gpus != 0
         if not pools or not run.pools or not set(pools).isdisjoint(run.pools)
         if not model or not run.grants or any(each.model in (model, None) for each in run.grants)

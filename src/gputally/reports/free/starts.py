@@ -340,9 +340,8 @@ def _sized(asked: "StartRequest", request: FitRequest, cards_each: float | None)
 
 
 def _others_wait(option: Option) -> bool:
-    return bool(
-        competing(option.snapshot, (option.pool.name,) if option.pool else (), option.model)
-    )
+    pools = (option.pool.name,) if option.pool else ()
+    return bool(competing(option.places[0].availability.waiting_in(pools), pools, option.model))
 
 
 def _whole_minutes(seconds: float) -> float:

@@ -117,7 +117,9 @@ class _Outlook:
         run, cause = self.run, self.reason.cause
         if cause not in _IN_LINE:
             return []
-        others = competing(self._snapshot, () if cause is Cause.QUEUE else run.pools, model_of(run))
+        others = competing(
+            self._snapshot.runs or (), () if cause is Cause.QUEUE else run.pools, model_of(run)
+        )
         others = [each for each in others if self._system.why_waiting(each).cause is cause]
         if cause is Cause.QUEUE:
             shared = [quota for quota in self._binding if quota.queues]
