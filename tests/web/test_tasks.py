@@ -6,7 +6,10 @@ from math import inf
 import pytest
 
 from gputally.cli.main import run
+from gputally.dataset.open import open_dataset
+from gputally.dispatch.config import read_config
 from gputally.model.report import Column, Kind, Table
+from gputally.reports.rightsize.advice_text import advice_for_mail
 from gputally.web.grid import Grid
 from gputally.web.layout import _breakable
 from gputally.web.links import Links
@@ -90,7 +93,7 @@ def test_my_jobs_begins_with_the_waste_and_the_first_change(fleet):
     text = words(fleet.get("/mine"))
     # 101: 2 cards, at 80% for 12 hours and at 0 for 60. 103: one card at 0 for 12 hours.
     assert "2 jobs held 156 GPU-hours, and left 137 unused" in text
-    assert "Change this first: 101 bash It left 125 of its 144 GPU-hours unused. Save your" in text
+    assert "Change this first: 101 bash It left 125 of its 144 GPU-hours unused. Stop it: " in text
 
 
 @pytest.mark.parametrize(
@@ -132,6 +135,18 @@ def test_right_sizing_stops_it_too(fleet, name, hours_a_day, price):
         hours = hours_a_day * idle["idle_seconds"] / 86400
         assert (row["saved_gpu_hours"], row["saved_cost"]) == pytest.approx((hours, hours * price))
         assert name not in [each["id"] for each in tables["not_advised"]["rows"]]
+
+
+@pytest.mark.parametrize(
+    ("name", "advice", "command"),
+    [("101", "Stop it: ", "scancel 101"), (CHAT, "Scale it to 0: ", "--replicas=0")],
+)
+def test_a_mail_advises_stopping_it_too(three_days_store, name, advice, command):
+    data = open_dataset(read_config(None, {"store": str(three_days_store)}))
+    mail = advice_for_mail(data, data.find(name))
+    assert advice in mail
+    assert mail.endswith(command)
+    assert "Stop it" not in advice_for_mail(data, data.find("103"))
 
 
 def test_right_sizing_stops_nothing_else_and_nothing_in_the_past(fleet):

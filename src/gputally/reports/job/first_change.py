@@ -12,6 +12,8 @@ from gputally.reports.alerts.entries import Policy, chosen_entries, policy_of
 from gputally.reports.alerts.evidence import history_of
 from gputally.reports.rightsize.advice_text import change_in_brief
 from gputally.reports.rightsize.advisor import advisor_of
+from gputally.reports.rightsize.stopping import idle_of
+from gputally.reports.workloads.idle import idle_text
 from gputally.rules import WITHOUT_HISTORY
 from gputally.rules.engine import judge_all, reads_gpus, reads_hangs
 from gputally.rules.policies.low_gpu_efficiency import LowGpuEfficiency
@@ -19,7 +21,7 @@ from gputally.rules.rule import TopOwnersRule
 
 _SENDS_TO_RIGHTSIZE = "gpu-model-too-powerful"
 # A GPU that does not work comes before one of the wrong size.
-_GPU_FAULT, _GPU_SIZE, _LOW_USE, _OTHER = range(4)
+_IDLE, _GPU_FAULT, _GPU_SIZE, _LOW_USE, _OTHER = range(5)
 _SHORTEST_ADVICE = 40  # In characters. A shorter first sentence only leads in to the second.
 
 
@@ -40,6 +42,10 @@ def first_changes(data: Dataset, runs: Sequence[Run]) -> dict[tuple[str | None, 
 
 
 def _of_rightsize(data: Dataset, runs: Sequence[Run]) -> Iterator[_Change]:
+    with data.remarks.muted():
+        idle = idle_of(data, runs)
+    for run, row in idle:
+        yield _Change(_IDLE, run, "rightsize", idle_text(row, data.prices.currency))
     for run, advice in advisor_of(data, runs, with_waits=False).for_each_run(runs):
         if text := change_in_brief(advice):
             yield _Change(_GPU_SIZE if advice.changes_gpus else _OTHER, run, "rightsize", text)

@@ -12,7 +12,7 @@ from gputally.model.units import counted, duration_text
 from gputally.reports.rightsize.advisor import Advice, Advisor, advisor_of
 from gputally.reports.rightsize.choice import MOSTLY_IDLE
 from gputally.reports.rightsize.predictor import UNCHANGED, Slowdown
-from gputally.reports.rightsize.stopping import as_idle, with_stops
+from gputally.reports.rightsize.stopping import as_idle, idle_of, with_stops
 from gputally.sources.schedulers import SYSTEMS
 
 _MOST_IN_A_MAIL = 3
@@ -118,7 +118,13 @@ def label_of(advice: Advice) -> str:
 def advice_for_mail(data: Dataset, runs: Sequence[Run], most: int = _MOST_IN_A_MAIL) -> str:
     """For one owner's flagged runs. The history is read once for all the mails of a pass."""
     advisors = [*map(data.once(_advisors), dict.fromkeys(run.cluster for run in runs))]
-    advices = (each for advisor in advisors for each in advisor.for_runs(runs, advisor.everybodys))
+    with data.remarks.muted():
+        idle = idle_of(data, runs)
+    advices = (
+        each
+        for advisor in advisors
+        for each in with_stops(advisor.for_runs(runs, advisor.everybodys), idle, advisor)
+    )
     ranked = sorted(advices, key=lambda each: -each.need.hours)
     blocks = []
     for advice in ranked[:most]:

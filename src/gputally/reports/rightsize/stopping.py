@@ -12,6 +12,7 @@ from gputally.model.errors import UnknownWorkload
 from gputally.model.report import Row
 from gputally.model.runs import Phase, Run
 from gputally.model.units import SECONDS_PER_DAY, counted
+from gputally.model.window import Window
 from gputally.pipeline.advice_table import family_of
 from gputally.reports.rightsize.advisor import Advice, Advisor
 from gputally.reports.rightsize.choice import Recommendation
@@ -40,8 +41,20 @@ def idle_among(advisor: Advisor, wanted: pl.Expr) -> Idle:
     today = (began + pl.col("seconds") - began.clip(data.now - SECONDS_PER_DAY)).clip(0)
     is_old = today.sum().over("cluster", "workload") >= _NEARLY_A_DAY_SECONDS
     rows = source.table.filter(wanted, is_old, ~pl.col("ended"), ~pl.col("waiting"))
+    return _idle_workloads(data, source.runs_at(rows["row"].to_list()), advisor.window)
+
+
+def idle_of(data: Dataset, runs: Sequence[Run]) -> Idle:
+    """Of the workloads that these runs are part of. A young pod may have had predecessors."""
+    old = data.now - _NEARLY_A_DAY_SECONDS
+    holding = (run for run in runs if run.phase is Phase.HOLDING and run.cards)
+    candidates = [run for run in holding if run.is_pod or (run.started_at or inf) <= old]
+    return _idle_workloads(data, candidates, data.window) if data.telemetry else []
+
+
+def _idle_workloads(data: Dataset, holding: Sequence[Run], window: Window | None) -> Idle:
     with data.remarks.muted():
-        quiet = may_be_idle(data, source.runs_at(rows["row"].to_list()), advisor.window)
+        quiet = may_be_idle(data, holding, window)
     if len(quiet) > _MOST_LOOKED_AT:
         data.remarks.note(
             f"Of {counted(len(quiet), 'workload')} that are quiet now, only the {_MOST_LOOKED_AT} "
