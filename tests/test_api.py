@@ -1,7 +1,11 @@
+import inspect
+
+import msgspec
 import polars as pl
 import pytest
 
 import gputally
+from gputally.reports.registry import REQUESTS, request_type
 from tests.slurm_text import PAGE_ENTRY, node, row, sacct, shown_job
 
 
@@ -34,7 +38,22 @@ def test_each_function_reaches_its_command(files):
     assert hours.filter(key="bob")["unmeasured_hours"].to_list() == [30]
     assert gputally.workloads(owner="ann", **files)["workloads"].height >= 1
     assert gputally.nodes(node="n1", **files)["nodes"]["requested"].to_list() == [1]
+    assert "slurm" in repr(gputally.doctor(**files)).lower()
     assert gputally.rightsize(model="a100", util=50, mem_gib=4)["options"].height > 3
+
+
+@pytest.mark.parametrize("command", REQUESTS)
+def test_a_function_takes_every_option_of_its_command_and_hands_it_on(command, monkeypatch):
+    function = getattr(gputally, command.replace("-", "_").replace(" ", "_"))
+    handed = {}
+    monkeypatch.setattr("gputally.api._ask", lambda name, _, /, **own: handed.update({name: own}))
+    keywords = inspect.signature(function).parameters.keys() - {"sources"}
+    function(**{name: name for name in keywords})
+    other_words = {"rules": "rule", "partition": "pool"}
+    assert set(handed[command]) == {
+        each.name for each in msgspec.structs.fields(request_type(command))
+    }
+    assert all(key in (given, other_words.get(given)) for key, given in handed[command].items())
 
 
 def test_mistakes_are_exceptions(files):

@@ -70,6 +70,11 @@ class Result:
         return f'<iframe sandbox srcdoc="{page}" style="width:100%;height:36rem;border:0"></iframe>'
 
 
+def overview(**sources: Unpack[Sources]) -> Result:
+    """The fleet at a glance: use now, hours, cost, the largest waste and sick cards."""
+    return _ask("overview", sources)
+
+
 def free(
     *,
     partition: Names = (),
@@ -80,13 +85,13 @@ def free(
     group: str | None = None,
     qos: str | None = None,
     check: bool = False,
+    all: bool = False,
     **sources: Unpack[Sources],
 ) -> Result:
     """Which GPUs are free, and who holds the rest."""
     places = {"partition": partition, "nodelist": nodelist, "model": model}
-    return _ask(
-        "free", sources, **places, fit=fit, quotas=quotas, group=group, qos=qos, check=check
-    )
+    request = {"fit": fit, "group": group, "qos": qos}
+    return _ask("free", sources, **places, **request, quotas=quotas, check=check, all=all)
 
 
 def job(
@@ -96,15 +101,23 @@ def job(
     me: bool = False,
     last: bool = False,
     owner: str | None = None,
+    no_advice: bool = False,
+    only_advice: bool = False,
     **sources: Unpack[Sources],
 ) -> Result:
     """What one job or workload did with its GPUs. `me` lists mine, and `last` opens my latest."""
-    return _ask("job", sources, id=id, all=all, me=me, last=last, owner=owner)
+    advice = {"no_advice": no_advice, "only_advice": only_advice}
+    return _ask("job", sources, id=id, all=all, me=me, last=last, owner=owner, **advice)
 
 
 def gpus(*, nodelist: Names = (), model: Names = (), **sources: Unpack[Sources]) -> Result:
     """What each GPU is doing now, and for whom."""
     return _ask("gpus", sources, nodelist=nodelist, model=model)
+
+
+def card(card: str, **sources: Unpack[Sources]) -> Result:
+    """One card over time, by `NODE/INDEX` or its UUID."""
+    return _ask("card", sources, card=card)
 
 
 def workloads(
@@ -114,11 +127,14 @@ def workloads(
     partition: Names = (),
     model: Names = (),
     sharing: Names = (),
+    scheduled_by: Names = (),
+    containers: bool = False,
     **sources: Unpack[Sources],
 ) -> Result:
     """What each workload asks for and uses: now, or in a window."""
     filters = {"group": group, "owner": owner, "pool": partition, "model": model}
-    return _ask("workloads", sources, sharing=sharing, **filters)
+    filters |= {"sharing": sharing, "scheduled_by": scheduled_by}
+    return _ask("workloads", sources, containers=containers, **filters)
 
 
 def inference(
@@ -194,6 +210,8 @@ def why(
 def rightsize(
     id: str | int | None = None,
     *,
+    owner: Names = (),
+    group: Names = (),
     model: str | None = None,
     util: float | None = None,
     mem_gib: float | None = None,
@@ -203,7 +221,7 @@ def rightsize(
 ) -> Result:
     """The cheapest GPU that would do: for a workload, for the fleet, or for a described job."""
     described = {"util": util, "mem_gib": mem_gib, "power": power, "mem_util": mem_util}
-    return _ask("rightsize", sources, id=id, model=model, **described)
+    return _ask("rightsize", sources, id=id, owner=owner, group=group, model=model, **described)
 
 
 def mig_plan(*, time_limit: float | None = None, **sources: Unpack[Sources]) -> Result:
@@ -228,14 +246,37 @@ def whatif(
     return _ask("whatif", sources, curve=curve, **fleet, **work)
 
 
-def backtest(rule: str, *, set: Names = (), **sources: Unpack[Sources]) -> Result:
+def backtest(
+    rule: str, *, set: Names = (), every: str | None = None, **sources: Unpack[Sources]
+) -> Result:
     """What a rule would have done over the stored history. `set` is `KEY=V1,V2`."""
-    return _ask("backtest", sources, rule=rule, set=set)
+    return _ask("backtest", sources, rule=rule, set=set, every=every)
 
 
 def impact(rules: Names = (), **sources: Unpack[Sources]) -> Result:
     """Whether the notices worked."""
     return _ask("impact", sources, rule=rules)
+
+
+def audit(
+    rules: Names = (),
+    *,
+    owner: str | None = None,
+    id: str | int | None = None,
+    **sources: Unpack[Sources],
+) -> Result:
+    """Every notice that was sent and every job that was stopped, with the evidence."""
+    return _ask("audit", sources, rule=rules, owner=owner, id=id)
+
+
+def store_status(**sources: Unpack[Sources]) -> Result:
+    """What the store holds, how old it is, and who is collecting."""
+    return _ask("store status", sources)
+
+
+def doctor(**sources: Unpack[Sources]) -> Result:
+    """Each link from the scheduler and the cards to a report, and how to mend it."""
+    return _ask("doctor", sources)
 
 
 def _ask(command: str, sources: Sources, **values: object) -> Result:
