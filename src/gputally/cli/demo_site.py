@@ -63,6 +63,7 @@ def build_site(
         ) from None
     opened = Store.for_writing(str(store), simulated=True)
     with closing(opened.database):
+        opened.database.stop_syncing()
         kind = Collector if with_facts else _WithoutFacts
         collector = kind(opened, _SETTINGS, clock=lambda: fleet.now, progress=progress)
         sources = simulated_sources(fleet)

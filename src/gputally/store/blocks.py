@@ -6,6 +6,7 @@ A row for each bucket would take ten times the space, and most of a pass's time 
 import io
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, cast
 
@@ -32,6 +33,7 @@ _LONGEST_BLOCK_SECONDS = 26 * SECONDS_PER_HOUR
 _BYTES_PER_CHUNK = 8 * 2**20
 _SHORTEST_PART_SECONDS = 1200  # A window's margin is not worth a chunk of its own.
 _SHARD_SECONDS_AT_A_GO = 6 * SECONDS_PER_HOUR
+_PACKED_AT_ONCE = 2  # Blocks are too small for Polars to share one out among its threads.
 _SPAN = list(Span.__struct_fields__)
 _SCHEMA = (
     {"device": pl.Int64}
@@ -190,11 +192,13 @@ class Blocks:
         parts = rows.with_columns(
             shard=self._shard(), family=pl.col("reading").replace_strict(families, default=0)
         ).partition_by("unit", "shard", "family", as_dict=True, include_key=False)
+        with ThreadPoolExecutor(_PACKED_AT_ONCE) as pool:
+            contents = pool.map(packed, parts.values())
         blocks = []
-        for (unit, shard, family), part in parts.items():
+        for (unit, shard, family), content in zip(parts, contents, strict=True):
             window, grain = units[cast(int, unit)]
             place = self.cluster.id, window.start, shard, family
-            blocks.append((*place, window.end, grain, packed(part)))
+            blocks.append((*place, window.end, grain, content))
         self._database.insert("blocks", blocks)
 
     def _shard(self) -> pl.Expr:

@@ -186,6 +186,10 @@ class Database:
             threading.Event().wait(0.05)
         self.value(f"PRAGMA journal_mode = {mode}")
 
+    def stop_syncing(self) -> None:
+        """For a SQLite file that can be made anew: a power cut may now damage it."""
+        self.value("PRAGMA synchronous = OFF")
+
     def close(self) -> None:
         with self._lock:
             connection, self._connection = self._connection, None

@@ -3,7 +3,6 @@
 A day's block repeats its hours', so that a long window reads few blocks.
 """
 
-import io
 from collections.abc import Collection, Sequence
 from functools import cached_property
 
@@ -15,6 +14,7 @@ from gputally.model.readings import Device
 from gputally.model.telemetry import Query
 from gputally.model.units import SECONDS_PER_HOUR
 from gputally.model.window import Window
+from gputally.store.blocks import packed
 from gputally.store.database import StoreError, listed
 from gputally.store.devices import Devices
 from gputally.store.store import Cluster, Store
@@ -90,7 +90,7 @@ class EpisodeBlocks:
                 for (part,), own in rows.partition_by(
                     "part", as_dict=True, include_key=False
                 ).items():
-                    blocks.append((*self._ours, name, period.start, period.end, part, _packed(own)))
+                    blocks.append((*self._ours, name, period.start, period.end, part, packed(own)))
         self._database.insert("episode_blocks", blocks)
 
     def forget_hours(self, before: float) -> None:
@@ -151,9 +151,3 @@ def _card(device: Device) -> Device:
 def _translated(numbers: dict[int, int]) -> pl.Expr:
     old, new = (pl.Series(list(each), dtype=pl.Int64) for each in (numbers, numbers.values()))
     return _subject.replace_strict(old, new, return_dtype=pl.Int64)
-
-
-def _packed(rows: pl.DataFrame) -> bytes:
-    buffer = io.BytesIO()
-    rows.write_ipc(buffer, compression="zstd", compat_level=pl.CompatLevel.oldest())
-    return buffer.getvalue()

@@ -122,9 +122,8 @@ class Server:
             self._start_workers_if_large()
             threading.Thread(target=self._watch_size, daemon=True).start()
         # Live systems are asked only when somebody wants to know.
-        for names in FRONT_REPORTS if self._has_store else ():
-            arguments = (names, self.stopped)
-            threading.Thread(target=self.service.keep_ready, args=arguments, daemon=True).start()
+        if self._has_store and FRONT_REPORTS:
+            threading.Thread(target=self._make_ahead, daemon=True).start()
         try:
             with suppress(KeyboardInterrupt):
                 self._uvicorn.run([self._socket])
@@ -136,6 +135,13 @@ class Server:
 
     def stop(self) -> None:
         self._uvicorn.should_exit = True
+
+    def _make_ahead(self) -> None:
+        """The page that a visitor sees first does not share the processor with the others."""
+        self.service.make_ready(FRONT_REPORTS[0][0])
+        for names in FRONT_REPORTS:
+            arguments = (names, self.stopped)
+            threading.Thread(target=self.service.keep_ready, args=arguments, daemon=True).start()
 
     def _watch_size(self) -> None:
         while not (self.service.workers or self.stopped.wait(_SIZE_CHECK_SECONDS)):

@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from http import HTTPStatus
@@ -101,17 +101,18 @@ class ReportService:
             answer.seen[viewer, own] = seen
         return seen
 
-    def keep_ready(self, names: Iterable[str], stop: threading.Event) -> None:
+    def keep_ready(self, names: Sequence[str], stop: threading.Event) -> None:
         """Makes the front pages' reports before anybody asks, one at a time, until `stop`."""
-        questions = [self.endpoints[name].question(()) for name in names]
         while not stop.is_set():
-            for question in questions:
-                with suppress(Overloaded):
-                    if not stop.is_set():
-                        self._cache.get(
-                            self._dated(question), older_than=_REMAKE_SECONDS
-                        ).exception()
+            for name in names:
+                if not stop.is_set():
+                    self.make_ready(name)
             stop.wait(30)
+
+    def make_ready(self, name: str) -> None:
+        question = self._dated(self.endpoints[name].question(()))
+        with suppress(Overloaded):
+            self._cache.get(question, older_than=_REMAKE_SECONDS).exception()
 
     async def learn_clusters(self) -> None:
         with suppress(GputallyError, Overloaded):
