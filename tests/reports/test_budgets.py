@@ -122,7 +122,13 @@ def test_the_time_after_a_file_was_saved_is_not_free(ask):
     times = {"Start": iso_utc(start)[:-1], "End": iso_utc(start + 4 * DAY)[:-1]}
     jobs = sacct(row(1, seconds=4 * DAY, columns=times))
     budget = {"hours": 999, "from": iso_utc(start), "until": iso_utc(start + 20 * DAY)}
-    assert standing(ask("budgets", saved=[jobs], config=config(budget)))[:2] == [96, 480]
+    done = ask("budgets", saved=[jobs], config=config(budget))
+    assert standing(done)[:2] == [96, 480]
+    assert "for quiet" not in " ".join(done.json["notes"])
+    # With --until the file is taken to reach that far: 96 hours in 8 days, and a note.
+    done = ask("budgets", "--until", iso_utc(start + 8 * DAY), saved=[jobs], config=config(budget))
+    assert standing(done)[:2] == [96, 240]
+    assert "for quiet" in " ".join(done.json["notes"])
 
 
 def test_each_notice_goes_once_and_only_with_the_flag(ask, smtp, tmp_path):

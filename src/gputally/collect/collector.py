@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from functools import partial
 
 from msgspec import Struct
@@ -10,13 +10,12 @@ from msgspec import Struct
 from gputally.collect import digesting, episodes, hangs, interrupted, retention, servers, usage
 from gputally.collect.admission import stored_as
 from gputally.collect.readings import Readings
+from gputally.collect.saved_files import SavedFiles
 from gputally.collect.scrapes import Scrapes
-from gputally.collect.settings import CollectSettings
+from gputally.collect.settings import ACCOUNTING_LAG_SECONDS, CollectSettings
 from gputally.collect.writer import ClusterWriter
 from gputally.dataset.clusters import ClusterState, cluster_states_of, histories
-from gputally.model.autoscalers import KnowsAutoscalers
 from gputally.model.errors import SourceError
-from gputally.model.input_span import EVERY_RUN, days_of, saved_at, span_of, span_text
 from gputally.model.progress import Progress, silent
 from gputally.model.remarks import Remarks
 from gputally.model.runs import Run
@@ -37,7 +36,6 @@ from gputally.store.renaming import rename
 from gputally.store.scrapes import StoredScrapes
 from gputally.store.store import NO_SCHEDULER, Cluster, Store
 
-_ACCOUNTING_LAG_SECONDS = 300
 # Looking back for what came late may take a hundredth of the time; a quick look is always had.
 _REVIEW_SHARE = 1 / 100
 _QUICK_REVIEW_SECONDS = 1.0
@@ -143,6 +141,7 @@ class _Pass:
         self._writers: list[ClusterWriter] = []
         self._before: dict[ClusterWriter, Window | None] = {}
         self._covered: dict[ClusterWriter, Window] = {}  # By the files that it is read from.
+        self._files = SavedFiles(wanted, sources.states_start, sources.states_end, self._remarks)
         self._resumes = False  # It goes on with a pass that was cut off.
         self._others: list[ClusterState] = []
         self._outcomes: list[PassOutcome] = []
@@ -257,7 +256,7 @@ class _Pass:
             if self._sources.saved and not cluster.state.files_from:
                 cluster.state.files_from = cluster.state.reached_at or max(1, self._wanted.start)
             if self._sources.saved and cluster_state:
-                self._covered[writer] = self._covered_by_files(writer, cluster_state.scheduler)
+                self._covered[writer] = self._files.covered(writer, cluster_state.scheduler)
             self._writers.append(writer)
             self._before[writer] = cluster.collected
             self._resumes |= (cluster.state.passed_at or 0) < (cluster.state.reached_at or 0)
@@ -272,25 +271,6 @@ class _Pass:
                 collected=cluster.collected,
             )
         )
-
-    def _covered_by_files(self, writer: ClusterWriter, scheduler: Scheduler) -> Window:
-        runs, calendar, state = [], writer.store.calendar, writer.state
-        with self._remarks.muted(), suppress(SourceError):  # The steps say what is wrong.
-            runs = scheduler.history(EVERY_RUN)
-        if span := span_of(runs):
-            known = state.files_span or span
-            state.files_span = Window(min(known.start, span.start), max(known.end, span.end))
-        days = days_of(span, calendar)
-        start = self._wanted.start if self._sources.states_start else days.start
-        end = min(days.end, (saved_at(runs) or days.end) + _ACCOUNTING_LAG_SECONDS)
-        end = self._wanted.end if self._sources.states_end else end
-        note = f"{writer.cluster.label}: the saved input has {span_text(span, calendar)}."
-        if end < self._wanted.end:
-            note += " To count more time as collected, give --since and --until."
-        else:
-            note += " It is assumed to be complete for the time that is collected from it."
-        self._remarks.note(note)
-        return Window(start, max(start, end))
 
     def _plan(self) -> tuple[list[Window], list[Window]]:
         """What is collected stays in one piece, so it grows only at its two ends."""
@@ -317,7 +297,7 @@ class _Pass:
             return
         current = step.end == self._now
         first = any(writer.state.reached_at != own.start for writer, own in due.items())
-        start = widened(step).start if first else step.start - _ACCOUNTING_LAG_SECONDS
+        start = widened(step).start if first else step.start - ACCOUNTING_LAG_SECONDS
         start = min([start, *filter(None, (writer.state.unlisted_from for writer in due))])
         end = min(self._now, widened(step).end)
         for writer, runs in self._listed(list(due), Window(start, end)):
@@ -479,10 +459,7 @@ class _Pass:
         since = self._wanted.start if again else reached - self._settings.late_samples
         with self._remarks.tolerating("prometheus"):
             servers.refresh(writer, feed, others, since, deadline)
-        seen = writer.cluster_state
-        is_due = writer.state.has_servers and not writer.is_behind
-        if is_due and seen and seen.snapshot and isinstance(seen.scheduler, KnowsAutoscalers):
-            writer.state.autoscalers = seen.scheduler.autoscalers(seen.name)
+        servers.note_autoscalers(writer)
 
     def _finish(self, writer: ClusterWriter) -> None:
         cluster, state, before = writer.cluster, writer.state, self._before[writer]

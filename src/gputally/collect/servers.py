@@ -8,6 +8,7 @@ import polars as pl
 
 from gputally.collect.writer import ClusterWriter
 from gputally.dataset.facts import ALL_TIME
+from gputally.model.autoscalers import KnowsAutoscalers
 from gputally.model.serving import ADDRESS, JOB, POD, ServerFeed, ServerSamples
 from gputally.model.units import SECONDS_PER_DAY, SECONDS_PER_HOUR
 from gputally.model.window import Window, steps
@@ -42,6 +43,13 @@ def refresh(
     for step, samples in _backward(feed, Window(collected.start, span.start)):
         _add(writer, _own(writer, samples, others), step, Window(step.start, collected.end))
     state.servers_span = collected
+
+
+def note_autoscalers(writer: ClusterWriter) -> None:
+    seen = writer.cluster_state
+    is_due = writer.state.has_servers and not writer.is_behind
+    if is_due and seen and seen.snapshot and isinstance(seen.scheduler, KnowsAutoscalers):
+        writer.state.autoscalers = seen.scheduler.autoscalers(seen.name)
 
 
 def take_over(writer: ClusterWriter, source: Cluster) -> None:

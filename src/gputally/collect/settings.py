@@ -5,6 +5,8 @@ from msgspec import Struct
 from gputally.model.calendar import Calendar
 from gputally.model.units import Days, Seconds
 
+ACCOUNTING_LAG_SECONDS = 300  # How much later than the queue accounting may know of a run.
+
 
 class CollectSettings(Struct, frozen=True, kw_only=True, rename="kebab"):
     interval: Seconds | None = None  # Between passes: 300, or 60 where exporters are scraped.

@@ -1,18 +1,17 @@
 """The ledger straight from the schedulers and from telemetry."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator
 
 from gputally.dataset.base import Dataset
 from gputally.dataset.hangs_live import live_hangs
 from gputally.dataset.ledger_doubts import gaps_in, without_capacity
 from gputally.dataset.live_clusters import compute_live, every_cluster
+from gputally.dataset.saved_input import extent_of, input_ends, input_spans
 from gputally.model.calendar import Calendar
 from gputally.model.errors import SourceError
-from gputally.model.input_span import EVERY_RUN, days_of, saved_at, span_of, span_text
+from gputally.model.input_span import days_of, span_text
 from gputally.model.ledger import Account, Detail, LedgerEntries, Loss
 from gputally.model.line_details import add_labels
-from gputally.model.runs import Run
 from gputally.model.telemetry import Query, Telemetry
 from gputally.model.window import Window, joined, without
 from gputally.pipeline.cluster_facts import Wanted, widened
@@ -35,7 +34,7 @@ def live_account(
     clusters = every_cluster(data, window)
     runs = [run for each in clusters for run in each.runs]
     if window is None or window.start == 0:
-        window = _extent(runs, window, data.now)
+        window = extent_of(runs, window, data.now)
     elif window.start >= data.now:
         raise SourceError("The window lies in the future. Check --since and --until.")
     known = Window(window.start, min(window.end, data.now))
@@ -66,9 +65,9 @@ def live_account(
     }
     as_given = {each.name for each in clusters if data.offline and each.state.traits.has_accounting}
     unanswered = {each.system for each in data.schedulers} - {each.system for each in clusters}
-    gaps, spans = {}, _input_spans(data, runs)
+    gaps, spans = {}, input_spans(data, runs)
     for cluster, own_input in zip(clusters, inputs, strict=True):
-        until = _input_ends(cluster.runs, asked, data.now) if data.offline else data.now
+        until = input_ends(cluster.runs, asked, data.now) if data.offline else data.now
         is_whole = data.offline or cluster.state.traits.has_accounting
         unwatched = () if is_whole else own_input.capacity
         gaps[cluster.name] = gaps_in(asked, data.recorded_window or Window(0, until), unwatched)
@@ -95,42 +94,6 @@ def live_account(
             for system, span in spans.items()
         ],
     )
-
-
-def _input_spans(data: Dataset, in_window: Sequence[Run]) -> dict[str, Window | None]:
-    """By scheduler. None is needed where a recording or the input itself sets the window."""
-    if not data.offline or data.recorded_window or data.window is None:
-        return {}
-    spans = {}
-    for scheduler in data.schedulers:
-        with data.remarks.muted(), suppress(SourceError):  # The ledger's own reading has said it.
-            own = (run for run in in_window if run.system == scheduler.system)
-            spans[scheduler.system] = span_of([*scheduler.history(EVERY_RUN), *own])
-    return spans
-
-
-def _input_ends(runs: Sequence[Run], window: Window, now: float) -> float:
-    """Saved input tells of nothing after it was made. A run that had not ended shows when that was.
-
-    Without one, that is known only for a window that is not over yet.
-    """
-    span = span_of(runs)
-    return saved_at(runs) or (now if window.end <= now else span.end if span else 0)
-
-
-def _extent(runs: Sequence[Run], window: Window | None, now: float) -> Window:
-    """Of saved input: from its first run's start to the last time that it tells of."""
-    runs = [run for run in runs if run.started_at]
-    if not runs:
-        raise SourceError(
-            "The saved input holds no run that has started. Give --since and --until."
-        )
-    starts = [run.started_at or 0 for run in runs]
-    ends = (
-        run.ended_at or at + (run.elapsed_seconds or 0)
-        for run, at in zip(runs, starts, strict=True)
-    )
-    return Window(min(starts), max(min(starts) + 1, min(window.end, now) if window else max(ends)))
 
 
 def _losses(

@@ -4,10 +4,7 @@ from collections.abc import Sequence
 
 from gputally.model.calendar import Calendar
 from gputally.model.runs import Run
-from gputally.model.scheduler import RunQuery
 from gputally.model.window import Window
-
-EVERY_RUN = RunQuery(window=None, detailed=False)
 
 
 def span_of(runs: Sequence[Run]) -> Window | None:

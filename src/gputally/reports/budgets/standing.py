@@ -164,7 +164,6 @@ class _Period:
         counted = self._counted(clusters, account.window)
         collected = min(each.known_seconds(account.window) for each in counted)
         standing.has_gaps = round(collected / self._elapsed.seconds, 8) < 1
-        # The pace takes the days beyond a file's runs for quiet, but they are not called collected.
         shown = min(each.collected_seconds(account.window) for each in counted)
         standing.collected_pct = min(100.0, round(100 * shown / self._elapsed.seconds, 6))
         if (standing.unpriced_hours and not has_price) or not (shown or counted[0].amounts):
@@ -175,6 +174,11 @@ class _Period:
         standing.spent = sum(amount for _, amount in standing.spending)
         if not account.hides_runs:
             standing.trend = trend_of(counted, pieces, self._elapsed.seconds)
+        if standing.trend and standing.is_latest and shown < collected:
+            self._data.remarks.note(
+                "A forecast takes the days before and after the saved input's runs for quiet. If "
+                "the input only lacks them, it is too low."
+            )
 
     def _counted(self, clusters: dict[str | None, Spending], window: Window) -> list[Spending]:
         """Those in which it spends. An account or a namespace is seldom in all of them."""

@@ -7,7 +7,7 @@ from itertools import accumulate
 
 import polars as pl
 
-from gputally.model.errors import SourceError
+from gputally.model.errors import SourceError, TooLargeError
 from gputally.model.node_names import short_name
 from gputally.model.progress import Progress
 from gputally.model.remarks import Remarks
@@ -15,7 +15,7 @@ from gputally.model.telemetry import Query
 from gputally.model.units import SECONDS_PER_DAY
 from gputally.model.window import Window, iso_utc
 from gputally.sources.promql import any_of, fits
-from gputally.sources.telemetry.client import ServerFailedError, TooLargeError
+from gputally.sources.telemetry.client import ServerFailedError
 from gputally.sources.telemetry.exporters import Tables
 from gputally.sources.telemetry.labels import NODE_LABELS
 from gputally.sources.telemetry.prometheus import Prometheus
