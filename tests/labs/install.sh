@@ -31,7 +31,7 @@ from_conda_forge() {
 { # One after the other, since they share micromamba's cache.
   from_conda_forge "${KUBE_LAB_BIN:-.labs/kube/bin}/helm" kube \
     kubernetes-server kubernetes-client kubernetes-helm etcd
-  from_conda_forge .labs/llama/bin/llama-server llama 'llama.cpp=*=cpu*'
+  from_conda_forge .labs/llama/bin/llama-server llama 'llama.cpp=9222=cpu*'
 } &
 conda=$!
 

@@ -65,6 +65,14 @@ def test_what_does_not_fit_is_not_like_what_started_at_once():
     assert (seconds(runs)[0], seconds(runs, blocked=True)[0]) == (1, 500)
 
 
+def test_nor_is_it_like_what_waited_only_for_the_schedulers_next_cycle():
+    cycles = [run(20 + n, n) for n in range(1, 61)]
+    assert seconds(alike(20, 500) + cycles, blocked=True)[0] == 500
+    # Each of these is sent in 50 s after the one before it started, and starts as that one ends.
+    in_turn = [each for n in range(20) for each in (run(n, 1), run(n + 51 / HOUR, 10))]
+    assert seconds(in_turn, blocked=True)[0] == 10
+
+
 @pytest.mark.parametrize(
     ("runs", "fields"),
     [

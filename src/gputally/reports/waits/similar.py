@@ -55,6 +55,7 @@ class PastQueue:
     def __init__(self, waits: Sequence[Wait]) -> None:
         started = [wait for wait in waits if wait.outcome is Outcome.STARTED]
         self._held = _Level((w.until, w.run.ended_at or math.inf, w.cards or 1) for w in started)
+        self._ends = sorted(wait.run.ended_at for wait in started if wait.run.ended_at)
         # Those at their owner's limit tell nothing of the hardware, and are in nobody's way.
         self._starts = sorted((w for w in started if not w.run.at_limit), key=lambda w: w.until)
         self._waits = sorted((w for w in waits if not w.run.at_limit), key=lambda w: w.since)
@@ -89,6 +90,8 @@ class PastQueue:
         for place in self._nearest_first(shape, ahead, now):
             wait = self._waits[place]
             if (seconds := min(wait.until, now) - wait.since) <= at_once:
+                continue
+            if blocked and seconds <= _MOST_LATENCY_SECONDS and not self._saw_an_end(wait, now):
                 continue
             unfinished = wait.outcome is not Outcome.STARTED or wait.until >= now
             its_length = (wait.cards or 1) + self._aheads[place] + _BASE_CARDS
@@ -140,6 +143,11 @@ class PastQueue:
         quickest = percentile(waits, 10) or 0
         seconds = 2 + 5 * quickest
         return seconds if seconds <= _MOST_LATENCY_SECONDS else 0  # Or else every job has queued.
+
+    def _saw_an_end(self, wait: Wait, now: float) -> bool:
+        """Without one it got no hardware by waiting: the scheduler just took a while to look."""
+        first = bisect_left(self._ends, wait.since)
+        return first < len(self._ends) and self._ends[first] <= min(wait.until, now)
 
     def _cards_ahead(self) -> Iterator[float]:
         """The tasks of an array arrive in one second, and each is behind those before it."""
