@@ -135,6 +135,7 @@ def test_which_of_a_large_jobs_nodes_failed(report, failed, more, outages, expec
         ("REQUEUED", [("n1", 10, 20, "DOWN")], "node down"),
         ("FAILED", [("n1", 11, 20, "DOWN")], None),
         ("FAILED", [("n1", 5, 20, "DRAIN")], None),
+        ("FAILED", [("n1", 5, 20, "DOWN")], None),  # With --no-kill it ran on for five hours.
         ("FAILED", [(f"n{n}", 10, 20, "DRAIN") for n in range(1, 5)], None),
         ("CANCELLED by 0", [("n1", 10, 20, "DOWN")], None),
         ("COMPLETED", [("n1", 10, 20, "DRAIN")], None),
@@ -144,6 +145,19 @@ def test_a_node_event_makes_a_failure_only_of_the_job_that_it_ended(report, stat
     done = report(job("n1", 0, 10, state), saved=[NODES, events(*outages)])
     assert [row["cause"] for row in done.rows("failures")] == [cause] * bool(cause)
     assert done.total("nodes")["outages"] == (len(outages) or None)
+
+
+@pytest.mark.parametrize("other", ["NODE_FAIL", "CANCELLED by 0"])
+def test_a_heterogeneous_job_fails_once_and_as_a_whole(report, other):
+    parts = [("n2", other, "80+0"), ("n1", "NODE_FAIL", "80+1")]
+    done = report(*(job(node, 0, 10, state, id=id, failed="n1") for node, state, id in parts))
+    assert (blamed(done), done.total("nodes")["interrupted_hours"]) == ({"n1": 1}, 8 * 10)
+    assert [(row["size"], row["jobs"]) for row in done.rows("sizes")] == [("5-8", 1)]
+
+
+def test_a_resize_is_no_requeue(report):
+    done = report(job("n[1-2]", 0, 10, "RESIZING", id=6, gpus=8), job("n2", 10, 10, id=6))
+    assert done.total("nodes")["requeues"] == 0
 
 
 def failing(nodes, state="NODE_FAIL", users=("ann", "bob", "cat", "dan", "eve"), name="train"):

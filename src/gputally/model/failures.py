@@ -26,7 +26,7 @@ class Outage(Struct, gc=False):
 
 
 class Attempt(Struct, eq=False, gc=False):
-    """Runs that stand or fall together: one attempt of a job, or the pods of a training run."""
+    """Runs that stand or fall together: one attempt of a job's parts, or a training run's pods."""
 
     runs: list[Run]
     places: frozenset[Place]

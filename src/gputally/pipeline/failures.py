@@ -66,7 +66,8 @@ def attempts_of(
         ending = traits[run.system].endings.get(run.state or "", Ending.REMOVED) if ended else None
         places = frozenset((run.cluster, node) for node in run.nodes)
         gpus = (run.is_pod and run.cards) or run.gpus or 0
-        key = run.cluster, run.workload if run.kind in _GANGS else run.raw_id
+        is_heterogeneous = run.kind == "job" and run.id != run.workload
+        key = run.cluster, run.workload if run.kind in _GANGS or is_heterogeneous else run.raw_id
         same, first_end = gangs.get(key, (None, 0))
         if same and held.start < first_end:
             same.runs.append(run)
@@ -77,7 +78,7 @@ def attempts_of(
             gangs[key] = same, min(first_end, held.end)
         else:
             attempts.append(Attempt([run], places, held.start, held.end, gpus, ending))
-            if run.is_pod:
+            if run.is_pod or is_heterogeneous:
                 gangs[key] = attempts[-1], held.end
     return attempts
 
@@ -167,7 +168,12 @@ def _clues(
             # Whoever drains a node and then stops it has failed nobody, unless a job says so.
             if down_at is not None and (is_told or down_at == outage.start):
                 was_running = start < min(down_at + STEP_SECONDS, outage.end)
-                if was_running and down_at - _LAG_SECONDS <= end <= outage.end + STEP_SECONDS:
+                # Slurm ends a lost node's jobs at once, so one that ran on was not ended by it.
+                lingers = is_told or run.is_pod
+                latest = min(
+                    outage.end + STEP_SECONDS, end if lingers else down_at + _DYING_SECONDS
+                )
+                if was_running and down_at - _LAG_SECONDS <= end <= latest:
                     yield _Clue(1, Cause.NODE_DOWN, max(start, min(down_at, end)), [node])
                     continue
             is_near = -_DYING_SECONDS <= outage.start - end <= STEP_SECONDS and start < outage.start

@@ -262,6 +262,7 @@ class ReliabilityTables:
             each
             for each in self._attempts
             if each.ending is Ending.REQUEUED or latest[_job(each.runs[0])] is not each
+            if each.runs[0].state != "RESIZING"  # It ran on, under a new record.
         ]
 
 
