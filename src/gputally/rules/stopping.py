@@ -251,7 +251,7 @@ def _once_warned(
 
 def _schedules_due(rule: CancelZeroGpuJobs, job: StopUnit, now: float) -> list[Schedule]:
     """With both windows on, a young job is the fixed window's alone."""
-    due, least = [], 0.0
+    due, least = [], rule.least_age_seconds()
     for schedule in rule.schedules_for(job.runs):
         if now - job.started_at - job.paused_seconds >= max(least, schedule.warn_seconds):
             due += [schedule] if schedule.sliding or rule.fixed_applies(job.first) else []

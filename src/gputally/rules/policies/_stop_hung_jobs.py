@@ -3,6 +3,7 @@
 from typing import ClassVar
 
 from gputally.model.observations import GpuObservation
+from gputally.model.units import SECONDS_PER_MINUTE
 from gputally.rules.policies.cancel_zero_gpu_jobs import CancelZeroGpuJobs
 
 
@@ -17,6 +18,11 @@ class StopHungJobs(CancelZeroGpuJobs, frozen=True, kw_only=True):
     JOB_COLUMNS: ClassVar = "JobID Partition GPUs Hung-Since GPU-Hours-Held"
     WARNING_TEXT: ClassVar = "hung_job_warning.txt"
     STOPPED_TEXT: ClassVar = "hung_job_stopped.txt"
+
+    least_age_minutes: float = 0  # The rule's `min_run_time`.
+
+    def least_age_seconds(self) -> float:
+        return self.least_age_minutes * SECONDS_PER_MINUTE
 
     def is_wasted(self, gpu: GpuObservation, *, newest: bool) -> bool:
         return gpu.hung

@@ -152,6 +152,10 @@ class CancelZeroGpuJobs(Rule, frozen=True, kw_only=True):
         quiet = min(declared, _seconds(self.max_quiet_minutes))
         return [each.later_by(max(0, quiet - each.warn_seconds)) for each in self.schedules()]
 
+    def least_age_seconds(self) -> float:
+        """No younger job is warned, whatever the windows say."""
+        return 0
+
     def stopper(self) -> "CancelZeroGpuJobs":
         return self
 

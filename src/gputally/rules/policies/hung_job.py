@@ -64,7 +64,7 @@ class HungJob(Rule, frozen=True, kw_only=True):
     )
     NEWS_COLUMN: ClassVar = "Hang"
 
-    hung_minutes: _Length = _LEAST_MINUTES  # How long it must have been hung.
+    hung_minutes: _Length = _LEAST_MINUTES  # How long it must be hung, for a warning too.
     # The most quiet time that an owner may declare. Unset: 240 for findings, and 0 for a stop.
     max_quiet_minutes: Minutes | None = None
     include_running_jobs: bool | None = True
@@ -89,10 +89,13 @@ class HungJob(Rule, frozen=True, kw_only=True):
         if not self.cancel_minutes:
             return None
         warning = self.warning_minutes or max(self.cancel_minutes / 2, _LEAST_MINUTES)
+        # What is not a finding yet is not warned of either. The grace stays as long.
+        later = max(0, self.hung_minutes - warning)
         return StopHungJobs(
             **{name: getattr(self, name) for name in _SHARED},
-            sliding_warning_minutes=warning,
-            sliding_cancel_minutes=self.cancel_minutes,
+            sliding_warning_minutes=warning + later,
+            sliding_cancel_minutes=self.cancel_minutes + later,
+            least_age_minutes=self.min_run_time,
             max_quiet_minutes=self.max_quiet_minutes or 0,
             all_gpus_idle=True,
         )
