@@ -58,10 +58,14 @@ def site():
 
 @pytest.fixture(params=["files", "store"])
 def at_now(request, ask, tmp_path):
-    world, source = site(), ["--store", tmp_path / "store.db"]
-    if request.param == "files":
+    return asking(site(), request.param, ask, tmp_path)
+
+
+def asking(world, kind, ask, tmp_path):
+    source = ["--store", tmp_path / "store.db"]
+    if kind == "files":
         source = world.save(tmp_path / "saved")
-    for minute in (137, 163, 240) if request.param == "store" else ():
+    for minute in (137, 163, 240) if kind == "store" else ():
         at = T0 + minute * MINUTE
         saved = world.save(tmp_path / str(minute), at)
         done = ask("collect", "--once", "--since", str(T0), *source, *saved, config=CONFIG)
@@ -157,6 +161,77 @@ def test_the_rule_goes_by_the_windows_end_and_explains_itself(at_now):
     replay = at_now("backtest", "hung-job", *stops, "--since", str(T0))
     results = [(r["jobs_stopped"], r["stopped_then_worked"]) for r in replay.rows("results")]
     assert results == [(2, 1), (1, 0)]  # No namespace is open to stops.
+
+    # Job 2 is hung from its 120th minute to its 180th. What is no finding is not stopped.
+    for setting, stopped in (("hung_minutes=30,70", [2, 1]), ("min_run_time=100,190", [2, 1])):
+        stops = ("--set", setting, "--set", "cancel_minutes=40")
+        stops += ("--set", "sampling_period_minutes=10")
+        replay = at_now("backtest", "hung-job", *stops, "--since", str(T0))
+        assert [row["jobs_stopped"] for row in replay.rows("results")] == stopped, setting
+
+
+def phases(*changes):
+    """It works from its start, and from each minute on has the load that follows it."""
+    steps = [(0, WORK), *zip(changes[::2], changes[1::2], strict=True)]
+    return lambda _, at: [load for minute, load in steps if at >= T0 + minute * MINUTE][-1]
+
+
+@pytest.mark.parametrize("kind", ["files", "store"])
+def test_a_hang_is_a_runs_own_and_does_not_span_a_long_gap(kind, ask, tmp_path):
+    light, ends = phases(0, SPIN), phases(60, STILL)
+    # By run: the minutes of its start and end, and its load.
+    plots = {
+        "1": (0, math.inf, lambda card, at: (light if card.position else ends)(card, at)),
+        "2": (0, math.inf, phases(60, SPIN, 105, WORK, 225, SPIN)),  # It works unseen.
+        "3": (0, math.inf, phases(20, SPIN)),
+        "next-0": (0, 120, phases()),
+        "next-1": (125, math.inf, light),
+        "beside-0": (0, 60, phases()),
+        "beside-1": (0, math.inf, light),
+        "again-0": (0, 120, phases(60, SPIN)),
+        "again-1": (120, math.inf, light),
+    }
+    nodes, runs = {}, []
+    for name, (start, end, _) in plots.items():
+        nodes[name] = Node(f"n{name}", SLURM if name.isdecimal() else KUBERNETES, "gpu", "h100", 2)
+        parent = None if name.isdecimal() else f"Job/{name[:-2]}"
+        times = T0 + start * MINUTE, T0 + end * MINUTE
+        runs.append(Run(name, nodes[name].devices, *times, 0, parent=parent))
+    nodes["2"].gaps = [(T0 + 100 * MINUTE, T0 + 230 * MINUTE)]
+    nodes["3"].gaps = [(T0 + 150 * MINUTE, T0 + 190 * MINUTE)]
+    loads = {name: load for name, (_, _, load) in plots.items()}
+    world = HangingSite([*nodes.values()], runs, T0, NOW, stale_seconds=0, loads=loads)
+    report = asking(world, kind, ask, tmp_path)
+
+    # Job 3's working level is far behind it, and it is found again all the same.
+    found = report("alerts", "hung-job").rows("findings")
+    assert {row["id"]: row["hung_minutes"] for row in found} == pytest.approx({"3": 50})
+    rows = report("workloads", "--since", str(T0), "--until", str(NOW)).rows("workloads")
+    minutes = {"2": 40, "3": 130 + 50, "physics/Job/again": 60}
+    assert {row["id"]: row["hung_hours"] for row in rows if row["hung_hours"]} == pytest.approx(
+        {name: 2 * each / 60 for name, each in minutes.items()}, abs=0.04
+    )
+
+
+@pytest.mark.parametrize("kind", ["files", "store"])
+def test_workloads_and_the_ledger_price_hung_time_alike(kind, ask, tmp_path):
+    """Each shares it out itself, since the stored ledger does without Polars."""
+    nodes = [Node("n1", SLURM, "gpu", "h100", 1), Node("n2", SLURM, "gpu", "a100", 1)]
+    start = T0 - 2 * HOUR
+    run = Run("1", [node.devices[0] for node in nodes], start, math.inf, 0)
+    loads = {"1": lambda _, at: (100, 350) if at < T0 - HOUR else (100, 100)}
+    saved = HangingSite(nodes, [run], start, T0 + 2 * HOUR, stale_seconds=0, loads=loads)
+    source = saved.save(tmp_path / "saved")
+    config = CONFIG + "price-overrides: [{model: h100, per-hour: 10, from: 2026-05-29}]\n"
+    if kind == "store":
+        ask("collect", "--once", "--since", str(start), "--store", "s.db", *source, config=config)
+        source = ["--store", "s.db"]
+    window = ("--since", str(start + 70 * MINUTE), "--until", str(T0 + 90 * MINUTE))
+    # 50 minutes before the price changes and 90 after, on each card.
+    expected = pytest.approx((2 * 140 / 60, (50 * (3 + 2) + 90 * (10 + 2)) / 60))
+    for name in ("workloads", "ledger"):
+        total = ask(name, *window, *source, config=config).total(name)
+        assert (total["hung_hours"], total["hung_cost"]) == expected, name
 
 
 def test_without_power_nothing_is_known(ask, tmp_path):

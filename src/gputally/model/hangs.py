@@ -34,7 +34,7 @@ class Hang(Struct, kw_only=True, omit_defaults=True):
     identity: str  # Of the run.
     start: float
     found_at: float  # When it had lasted long enough to count.
-    over_at: float | None = None  # When the cards did something else. None: they never did.
+    over_at: float | None = None  # When the cards did something else, or a long gap ended.
     working_watts: float  # Of the busiest card: before it, and in it.
     hung_watts: float
     rests_on: tuple[str, ...]  # The readings that there were.

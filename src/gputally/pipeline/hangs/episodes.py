@@ -33,7 +33,7 @@ _FALL, _FALL_WITH_MEMORY = 0.6, 0.8
 _LOOK_BACK_SECONDS = 7200  # For the working level.
 _LEAST_WORK_SECONDS = 600
 _LEAST_MEASURED_SECONDS = LEAST_SECONDS / 2
-_LONGEST_GAP_SECONDS = 1500  # Until it is found. A longer one could hide a round of work.
+_LONGEST_GAP_SECONDS = 1500  # A longer one could hide a round of work.
 _LONGEST_DOUBT_SECONDS = 3600  # A stall that is too thinly measured by then is looked at anew.
 _TWO_SCRAPES_SECONDS = 120  # One sample cannot show that an exporter is alive.
 _DRIFT = 1.25  # A card draws a little less as it cools.
@@ -174,22 +174,52 @@ class _JobHistory:
             if not is_measured and slot.busy <= _STOPPED_PCT:
                 continue
             if last and last.hang.over_at is None:
-                if not (slot.is_stalled and slot.watts <= _DRIFT * last.hang.hung_watts):
-                    last.hang = replace(last.hang, over_at=slot.start)
-                elif is_measured and slot.start >= since:
-                    last.slots.append(slot)
-                    last.end = slot.end
-                continue
+                is_after_gap = is_measured and slot.start - last.end > _LONGEST_GAP_SECONDS
+                if self._looks_like(last.hang, slot) and not is_after_gap:
+                    if is_measured and slot.start >= since:
+                        last.slots.append(slot)
+                        last.end = slot.end
+                    continue
+                last.hang = replace(last.hang, over_at=slot.start)
             if not slot.is_stalled:
                 stall = []
             elif is_measured:
                 if not (stall and _goes_on(stall, slot, level)):
                     stall, level = [], self._working_watts(slot, found)
                 stall += [slot] if level else []
-                if slot.start >= since and stall and _long_enough_at(stall) <= slot.end:
+                is_due = slot.start >= since and stall and _long_enough_at(stall) <= slot.end
+                if is_due and (self._resumes(found, stall[0]) or self._had_worked(stall)):
                     found.append(_Found(self._hang(stall, level), stall, slot.end))
                     stall = []
         return found
+
+    def _looks_like(self, hang: Hang, slot: _Slot) -> bool:
+        is_low = slot.is_stalled and slot.watts <= _DRIFT * hang.hung_watts
+        return is_low and self._has_same_runs(hang, slot)
+
+    def _has_same_runs(self, hang: Hang, slot: _Slot) -> bool:
+        """A requeued job, or a Job's next pod, does not inherit the hang of the one before."""
+        runs = (self._cards[card].allocation.run for card in slot.spinning)
+        return any((run.started_at or 0) <= hang.start for run in runs)
+
+    def _resumes(self, found: Sequence[_Found], slot: _Slot) -> bool:
+        """One stray sample or a gap can end a hang that is older than the look back."""
+        if not found:
+            return False
+        hang = found[-1].hang
+        is_recent = slot.start - (hang.over_at or found[-1].end) <= _LONGEST_GAP_SECONDS
+        return is_recent and self._has_same_runs(hang, slot)
+
+    def _had_worked(self, stall: list[_Slot]) -> bool:
+        """A card that spins must itself have drawn more. The job's power also falls when its heavy
+        part finishes, and leaves one that was light from its start."""
+        slot, watts = pl.col("slot"), pl.col("watts")
+        now = watts.filter(slot.is_in([each.number for each in stall])).mean()
+        worked = slot.is_in([each.number for each in self._lately(stall[0])])
+        worked &= (pl.col("busy") >= _WORKED_PCT) & (watts >= _DRIFT * now)
+        cards = self._rows.filter(pl.col("card").is_in(stall[-1].spinning)).group_by("card")
+        seconds = cards.agg(pl.col("seconds").filter(worked).sum())["seconds"]
+        return (seconds >= _LEAST_WORK_SECONDS).any()
 
     def _places_during(self, slot: _Slot) -> int:
         return bisect_left(self._starts, slot.end) - bisect_right(self._ends, slot.start)
@@ -213,8 +243,7 @@ class _JobHistory:
         )
         if sum(each.seconds for each in working) >= max(_LEAST_WORK_SECONDS, stalled):
             return median(each.watts for each in working)
-        # One stray sample can end a hang that is older than the look back.
-        if found and slot.start - found[-1].end <= _LONGEST_GAP_SECONDS:
+        if self._resumes(found, slot):
             return found[-1].hang.working_watts * (found[-1].hang.working_watts >= least)
         return 0
 
