@@ -164,6 +164,7 @@ def test_fit_minds_cpus_memory_and_time(busy):
 
     assert fits("gpus=2,cpus=8,mem=64G") == {("gpu", "h01"), ("short", "h01")}
     assert fits("gpus=2,time=2h") == {("gpu", "h01")}
+    assert fits("sbatch -p short --gres=gpu:h100:2 -c 8 --mem=64G") == {("short", "h01")}
     assert fits("gpus=1,cpus=27") == fits("gpus=3") == set()
 
 

@@ -123,6 +123,16 @@ class FitRequest(Struct, frozen=True, kw_only=True):
     seconds: float | None = None
 
 
+class PastedRequest(Struct, frozen=True, kw_only=True):
+    """A request as it was typed. In a scheduler's own form, it may also say where to run."""
+
+    request: FitRequest
+    pools: tuple[str, ...] = ()
+    nodes: tuple[str, ...] = ()
+    models: tuple[str, ...] = ()
+    unheeded: tuple[str, ...] = ()  # Its options that the answer leaves out of account.
+
+
 class Placement(Struct, kw_only=True):
     """Somewhere that a request fits now."""
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from msgspec import Struct
 
-from gputally.model.fleet import Placement, Snapshot, Stock
+from gputally.model.fleet import PastedRequest, Placement, Snapshot, Stock
 from gputally.model.runs import Ending, Run
 from gputally.model.window import Window
 
@@ -102,6 +102,7 @@ class Traits(Struct, frozen=True, kw_only=True):
 
     run_noun: str
     pool_noun: str
+    qos_noun: str
     run_title: str  # A run's id at the start of a sentence, as a format.
     id_doubt: str  # Why an id without a slash may not have been found.
     how_to_count: str | None = None  # The output that says how many GPUs are in use.
@@ -140,6 +141,9 @@ class System(Protocol):
 
     def how_to_ask(self, placement: Placement) -> str:
         """The options or fields with which a user requests that placement."""
+
+    def read_request(self, text: str) -> PastedRequest | None:
+        """The reverse. None for text of another form; a mistake raises ValueError."""
 
     def why_waiting(self, run: Run) -> "WaitReason": ...
 

@@ -1,7 +1,7 @@
 """`free --fit`: where a request fits now, and how to ask for each place."""
 
 from gputally.dataset.base import Dataset
-from gputally.model.fleet import FitRequest, Placement, Snapshot
+from gputally.model.fleet import FitRequest, PastedRequest, Placement, Snapshot
 from gputally.model.hostlist import fold_hosts
 from gputally.model.report import Column, Kind, Row, Table
 from gputally.model.units import counted, parse_gib, parse_seconds
@@ -11,8 +11,14 @@ NODES_NAMED = 6
 _SYNONYMS = {"gpu": "gpus", "cpu": "cpus", "cores": "cpus", "memory": "mem"}
 
 
-def parse_request(text: str) -> FitRequest:
-    """Read `gpus=2,cpus=8,mem=64G,time=4h`. Raises ValueError with the remedy."""
+def parse_request(text: str) -> PastedRequest:
+    """A scheduler's own form, or else ours. Raises ValueError with the remedy."""
+    pasted = (system.read_request(text) for system in SYSTEMS.values())
+    return next(filter(None, pasted), None) or PastedRequest(request=_parse_amounts(text))
+
+
+def _parse_amounts(text: str) -> FitRequest:
+    """Read `gpus=2,cpus=8,mem=64G,time=4h`."""
     given = {}
     text = f"gpus={text}" if text.strip().isdecimal() else text
     for item in filter(str.strip, text.lower().split(",")):

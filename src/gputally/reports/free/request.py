@@ -13,6 +13,7 @@ class FreeRequest(Request, frozen=True):
     \b
     gputally free -p gpu --model a100
     gputally free --fit gpus=2,cpus=8,mem=64G
+    gputally free --fit '--gres=gpu:a100:2 -c 8 --mem=64G -t 4:00:00'
     """
 
     watchable = True
@@ -55,11 +56,14 @@ class FreeRequest(Request, frozen=True):
             wanted = None if self.fit is None else parse_request(self.fit)
         except ValueError as error:
             raise UsageError(f"--fit: {error}.") from None
+        if wanted and wanted.unheeded:
+            data.remarks.note(f"This leaves aside the request's {', '.join(wanted.unheeded)}.")
+        # Options overrule the pasted text, as a command line does a job's script.
         choice = FreeFilter(
-            pools=names_in(self.partition),
-            nodes=frozenset(hosts_in(self.nodelist)),
-            models=names_in(self.model),
-            request=wanted,
+            pools=names_in(self.partition) or (wanted.pools if wanted else ()),
+            nodes=frozenset(hosts_in(self.nodelist) or (wanted.nodes if wanted else ())),
+            models=names_in(self.model) or (wanted.models if wanted else ()),
+            request=wanted.request if wanted else None,
             requester=Requester(group=self.group, qos=self.qos),
             quotas=self.quotas or data.settings.table == "quotas",
             check=self.check,

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Mapping
 
 from gputally.model.actions import MEANS_OF, Means
-from gputally.model.fleet import Placement
+from gputally.model.fleet import PastedRequest, Placement
 from gputally.model.runs import Ending, Run
 from gputally.model.scheduler import AdviceWriter, Traits
 from gputally.model.waits import WaitReason
@@ -28,6 +28,7 @@ TRAITS = Traits(
     usual_scheduler="default-scheduler",
     run_noun="pod",
     pool_noun="Node group",
+    qos_noun="Priority class",
     run_title="{}",
     id_doubt="write it as NAMESPACE/POD or NAMESPACE/KIND/NAME",
     without_telemetry="no pod is judged",
@@ -48,6 +49,10 @@ def how_to_ask(placement: Placement) -> str:
     from gputally.sources.kubernetes.advice import pod_fields
 
     return pod_fields(placement)
+
+
+def read_request(text: str) -> PastedRequest | None:
+    return None
 
 
 def why_waiting(run: Run) -> WaitReason:

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Mapping
 
-from gputally.model.fleet import Placement
+from gputally.model.fleet import PastedRequest, Placement
 from gputally.model.runs import Ending, Run
 from gputally.model.scheduler import AdviceWriter, Traits
 from gputally.model.units import MIB_PER_GIB
@@ -29,6 +29,7 @@ TRAITS = Traits(
     usual_scheduler="slurm",
     run_noun="job",
     pool_noun="Partition",
+    qos_noun="QOS",
     run_title="Job {}",
     id_doubt="other people's jobs may be private",
     how_to_count="`scontrol -a -d show node` does",
@@ -60,6 +61,12 @@ def how_to_ask(placement: Placement) -> str:
         "time": seconds and duration_option(seconds),
     }
     return shlex.join(["sbatch", *(f"--{key}={value}" for key, value in options.items() if value)])
+
+
+def read_request(text: str) -> PastedRequest | None:
+    from gputally.sources.slurm.sbatch import read_options
+
+    return read_options(text)
 
 
 def _memory_option(mem_gib: float) -> str:
