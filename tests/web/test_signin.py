@@ -64,6 +64,16 @@ def test_a_token_is_kept_as_a_hash_and_ends_with_its_sessions(serve, capsys, tmp
     assert site.get("/api/v1/free").status_code == 401
 
 
+def test_a_token_without_a_user_is_told_why_it_has_no_jobs(site):
+    tokens = TokenFile(site.server.service.settings.tokens_path)
+    token = tokens.create("nameless", user=None, admin=True, seconds=60)
+    try:
+        page = site.get("/mine", headers={"Authorization": f"Bearer {token}"})
+    finally:
+        tokens.revoke("nameless")
+    assert (page.status_code, "Search for an owner" in page.text) == (200, True)
+
+
 def test_tokens_and_sessions_expire(serve, monkeypatch):
     site = serve("serve: {session-length: 2h}")
     tokens = TokenFile(site.server.service.settings.tokens_path)

@@ -31,6 +31,28 @@ def test_a_request_that_can_never_fit_gets_the_reason_and_what_to_ask_for(site):
     )
 
 
+def test_the_line_that_free_gpus_offers_can_be_pasted_back(site):
+    def offers(request):
+        page = site.get("/free", params={"fit": request}, headers=ADMIN)
+        return re.findall(r"<pre>(sbatch [^<]*)", panel(page, "fits"))
+
+    line = offers("gpus=1,cpus=2,mem=8G,time=90m")[0]
+    assert offers(line) == [line]
+
+
+def test_only_a_filter_that_matches_nothing_hides_the_quotas(site):
+    def has_quotas(query):
+        return 'id="quotas"' in site.get(f"/free?quotas=true&{query}", headers=ADMIN).text
+
+    assert has_quotas("fit=64&model=a100")
+    assert not has_quotas("model=zz")
+
+
+def test_a_pasted_account_is_said_to_be_left_aside(site):
+    page = site.get("/free", params={"fit": "-G1 -A physics"}, headers=ADMIN)
+    assert "leaves aside the request's account" in words(page)
+
+
 def test_searching_a_table_leaves_the_fleets_totals(fleet):
     page = fleet.get("/nodes?table=nodes&search=k2")
     assert "Capacity 9 " in words(page)
@@ -72,7 +94,25 @@ def test_a_nodes_page_shows_its_stranded_cards(serve, tmp_path):
     (tmp_path / "nodes").write_text(full)
     site = serve(CONFIG, **{"from": (str(tmp_path / "nodes"),)})
     parts = re.findall(r'data-load="\.(.*?)"', site.get("/nodes?node=n1", headers=ADMIN).text)
-    assert "Stranded 3 " in words(site.get(parts[0].replace("&amp;", "&"), headers=ADMIN))
+    text = words(site.get(parts[0].replace("&amp;", "&"), headers=ADMIN))
+    assert "Stranded 3 " in text
+    assert "Why cards are not free: no CPU left" in text
+
+
+def loaded(client, path):
+    """The parts that the page loads later."""
+    parts = re.findall(r'data-load="\.(.*?)"', client.get(path).text)
+    return {part.partition("?")[0]: client.get(part.replace("&amp;", "&")) for part in parts}
+
+
+def test_a_nodes_page_shows_its_faults_and_leads_to_their_cards(fleet):
+    faults = loaded(fleet, "/nodes?node=a2")["/health"]
+    assert "XID 48" in words(fleet.get(link(faults, "0")))
+    assert "0 findings" in words(loaded(fleet, "/nodes?node=a1")["/health"])
+
+
+def test_what_was_sent_heeds_the_filter_of_alerts(fleet):
+    assert 'data-load="./audit?rule=hung-job&amp;part=1"' in fleet.get("/alerts?rule=hung-job").text
 
 
 def test_a_filter_keeps_the_order_and_the_search(fleet):
@@ -211,6 +251,7 @@ def test_the_decimals_of_money(name, kind, row, text):
 
 def test_a_long_id_may_break_after_its_slashes():
     assert _breakable("ml/<b>") == "ml/&lt;b&gt;"
+    assert _breakable("<gpu>_hours_threshold-admin").startswith("&lt;gpu&gt;_<wbr>hours_<wbr>")
     broken = _breakable("<assistant>/Deployment/<b>")
     assert broken == '&lt;assistant&gt;/<wbr>Deployment/<wbr><span class="whole">&lt;b&gt;</span>'
 
@@ -324,7 +365,10 @@ def test_a_bad_token_and_an_ended_session_are_said(serve):
 
 def test_a_past_fault_opens_though_its_card_is_gone(fleet):
     for path in (link(fleet.get("/health?nodelist=a2"), "0"), "/card?card=a2/0"):
-        assert "XID 48" in words(panel(fleet.get(path), "faults"))
+        page = fleet.get(path)
+        assert "XID 48" in words(panel(page, "faults"))
+        assert "Power now" not in words(page)
+    assert "Power now" in words(fleet.get("/card?card=k2/0"))
 
 
 def test_a_node_that_has_left_still_has_its_page(serve, tmp_path):

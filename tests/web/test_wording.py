@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from gputally.web.links import Links
 from gputally.web.sitemap import PAGES
+from gputally.web.wording import Wording
 from tests.labs.web import as_user
 from tests.web.reading import link, main_of, words
 
@@ -14,7 +16,7 @@ SURFACE = (Path(__file__).parents[1] / "promises/surface.txt").read_text()
 OURS = set(re.findall(r" (--?[a-z][\w-]*)", SURFACE))  # Other programs' options may be named.
 OPTION = re.compile(rf"(?<![\w-])({'|'.join(OURS)})(?![\w-])")
 OF_SLURM = re.compile(
-    r"(?i)\b(slurm|partitions?(?! nothing)|accounts?|sbatch|scancel|sacct|scontrol|gres)\b"
+    r"(?i)\b(slurm|partitions?(?! nothing)|accounts?|sbatch|scancel|sacct|scontrol|gres|qos)\b"
 )
 # By report, beside the bare page. Mistakes are among them, since errors have words too.
 QUERIES = {
@@ -28,7 +30,7 @@ QUERIES = {
     "backtest": ["rule=gpu-model-too-powerful", "for=cancel-zero-gpu-jobs"],
     "whatif": ["add=h100=1", "add=h100"],
     "waits": ["since=1h", "partition=none"],
-    "ledger": ["by=pool"],
+    "ledger": ["by=pool", "by=qos"],
 }
 # Doctor and Status are about the whole server, whichever cluster is chosen.
 PATHS = [
@@ -87,4 +89,14 @@ def test_an_option_becomes_a_control_and_a_command_a_link(fleet):
     assert "Widen it with the time picker." in words(fleet.get("/waits?since=1h"))
     page = fleet.get("/health")
     assert link(page, "Doctor") == "/doctor"
+    wording = Wording(
+        Links("alerts", [], []),
+        systems=["kubernetes"],
+        pages=PAGES,
+        fields=[],
+        options=[],
+        report=None,
+    )
+    assert words(wording.prose("`gputally rightsize ID` says.")) == "The page Right-sizing says."
+    assert wording.plain("No job is of the partition 'gpu'.").endswith("the node group 'gpu'.")
     assert 'id="cards"' in fleet.get(link(page.text.partition("<footer")[2], "Cards")).text

@@ -205,10 +205,12 @@ def _money(value: float | None) -> str:
 
 
 def _breakable(name: object) -> Markup:
-    """A browser would break a long id anywhere but after its slashes."""
+    """A browser would break a long id anywhere but after its slashes, or its underscores."""
     *scopes, last = str(name).split("/")
-    if not scopes or len(str(name)) <= WRAPPED_LETTERS:
+    if len(str(name)) <= WRAPPED_LETTERS:
         return escape(name)
+    if not scopes:
+        return Markup("_<wbr>").join(last.split("_"))
     return Markup("/<wbr>").join([*scopes, Markup('<span class="whole">{}</span>').format(last)])
 
 

@@ -58,7 +58,7 @@ def page_routes(service: ReportService, authenticator: Authenticator, layout: La
                 links = layout.links(request)
             shown, asked = arrangement.split(links.pairs, paged=True)
             asked = asked_of(page, asked)
-            if (prompt := _prompt(service, page, layout.fields(page), links)) is not None:
+            if (prompt := _prompt(service, viewer, page, layout.fields(page), links)) is not None:
                 return layout.render("ask", request, viewer, help=prompt)
             # A browser is told to wait, before a proxy gives up on it. The work goes on meanwhile.
             browsing = request.headers.get("sec-fetch-mode") == "navigate"
@@ -93,11 +93,13 @@ def page_routes(service: ReportService, authenticator: Authenticator, layout: La
 
 
 def _prompt(
-    service: ReportService, page: Page, fields: list[Parameter], links: Links
+    service: ReportService, viewer: Viewer, page: Page, fields: list[Parameter], links: Links
 ) -> str | None:
     """What the page says while something has yet to be typed, or where it has no report."""
     if page.report == "doctor" and service.only_simulated:
         return _NO_DOCTOR
+    if "me" in page.flags and not viewer.user:
+        return "You are here without a user name, so no job is yours. Search for an owner instead."
     if page.path == "search" and not links.given.get("q", "").strip():
         return "Search for a job by its id or name, a node, a card, an owner or a group."
     lacking = any(each.required and each.name not in links.given for each in fields)

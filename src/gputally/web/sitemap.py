@@ -62,7 +62,7 @@ MENU = {
     ],
     "Run the fleet": [
         Page("nodes", "Infrastructure", "nodes", "nodes", fields=(), present=True, ahead="quick"),
-        Page("health", "Health", "health", ahead="slow"),
+        Page("health", "Health", "health", "health", ahead="slow"),
         Page("reliability", "Reliability", "reliability", "reliability", ahead="slow"),
         Page("status", "Status", "store-status", timeless=True, more=("doctor",), ahead="quick"),
     ],

@@ -9,13 +9,12 @@ from gputally.config.settings import Settings
 from gputally.model.report import Report
 from gputally.render.text import printable_lines
 from gputally.reports.request import Parameter
-from gputally.sources.schedulers import SYSTEMS
+from gputally.sources.schedulers import SYSTEMS, leading
 from gputally.web.links import Links
 from gputally.web.sitemap import Page
 
 _LABELS = {
     "id": "ID",
-    "qos": "QOS",
     "nodelist": "Nodes",
     "util": "Utilisation",
     "mem-gib": "Peak memory",
@@ -67,19 +66,24 @@ class Wording:
         )
         nouns = {SYSTEMS[name].TRAITS.pool_noun for name in systems}
         self.pool_noun = nouns.pop() if len(nouns) == 1 else "Pool"
+        self._qos_noun = leading(set(systems)).TRAITS.qos_noun
 
     def label(self, option: str) -> str:
         if option in ("partition", "pool"):
             return self.pool_noun
+        if option == "qos":
+            return self._qos_noun
         return _LABELS.get(option) or option.replace("-", " ").capitalize()
 
     def heading(self, text: str) -> str:
+        text = self._qos_noun if text == "QOS" else text
         return re.sub(r"^(Partition|Pool)(?=s?$)", self.pool_noun, text)
 
     def plain(self, text: str) -> str:
         """Without the words of a scheduler that is not in view."""
         pool = self.pool_noun.lower()
         text = _EITHER_POOL.sub(lambda m: pool + (m[1] or m[2] or ""), text)
+        text = text.replace(" the partition '", f" the {pool} '")
         text = _EITHER_GROUP.sub(lambda m: "group" + (m[1] or m[2] or ""), text)
         return _ASIDE.sub(lambda m: m[0] if self._is_in_view(m[1].lower()) else "", text)
 
@@ -105,7 +109,10 @@ class Wording:
         said = []
         for before, clause in zip([".", *clauses], clauses, strict=False):
             parts = _TOKEN.split(clause)
-            parts[1::2] = [self._control(each) or _as_code(each) for each in parts[1::2]]
+            # A command that lacks its ID is best replaced by the page that asks for one.
+            parts[1::2] = [
+                self._control(each.replace(" ID`", "`")) or _as_code(each) for each in parts[1::2]
+            ]
             if before.endswith(".") and not parts[0] and parts[1:] and parts[1].startswith("the "):
                 parts[1] = "T" + parts[1][1:]
             said.append(Markup().join(parts))
