@@ -16,6 +16,6 @@ scrape_configs:
     scrape_timeout: 50s
     honor_labels: true # Its `cluster` and `node` are those of the GPUs.
     authorization:
-      credentials_file: gputally.token # From `gputally token create prometheus --admin`.
+      credentials_file: gputally.token # An administrator's token, from the server's tokens file.
     static_configs:
       - targets: ["localhost:8765"]

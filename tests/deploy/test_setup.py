@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import time
@@ -142,6 +143,18 @@ def test_nothing_is_overwritten_and_nothing_acts(ask, tmp_path):
     assert ("gputally collect" in active, "alerts" in active) == (True, False)
 
 
+def test_the_services_steps(ask, tmp_path, monkeypatch):
+    """Their Python is out of the units' sight, though the program that links to it is not."""
+    (tmp_path / "python").symlink_to("/root/.pyenv/bin/python3")
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
+    monkeypatch.setattr(shutil, "which", lambda name, **_: f"/usr/bin/{name}")
+    left = steps(ask(*INSTALL, saved=[slurm_text.node()], output=None))
+    assert "cannot see /root/.pyenv/bin/python3." in left
+    # Without a token, the server would print an administrator's link into the journal.
+    order = [left.index(f"{each} --admin") for each in ("admin", "prometheus")]
+    assert max(order) < left.index("systemctl enable")
+
+
 def test_a_secret_in_the_url_is_not_written(ask, tmp_path, exporter):
     url = exporter.base.replace("//", "//ann:s3cret@")
     done = ask(*INSTALL, "--prometheus", url, saved=[slurm_text.node()], output=None)
@@ -189,7 +202,8 @@ def test_the_kubernetes_guide(own_address, kube, gputally, tmp_path, pytestconfi
     def installed_config():
         """By the printed command, which the API server checks and does not carry out."""
         left = steps(gputally("setup", "-o", "json", env=env))
-        words = shlex.split(left.rpartition("`helm ")[2].strip("`"))
+        # Helm's --set would make a number of this tag, which the chart refuses.
+        words = shlex.split(left.rpartition("`helm ")[2].strip("`").replace("=TAG", "=20260601"))
         words[2] = ROOT / words[2]
         release = yaml.safe_load(helm(*words, "--dry-run=server", "-o", "yaml"))
         made = {each["kind"]: each for each in yaml.safe_load_all(release["manifest"]) if each}

@@ -17,8 +17,8 @@ from gputally.sources.schedulers import SYSTEMS, leading
 
 _OVER_SHARE = 1.5  # A job may take this many times its GPUs' share of a node before it is told.
 _MAIL = """\
-# To mail people, fill these in and run `gputally alerts --send` from cron.
-# `gputally alerts --preview` shows the mails first.
+# To mail people, fill these in. `gputally alerts --preview` shows the mails, and `--send` sends
+# them, for every entry below that does not say `enabled: false`.
 # sender: hpc@example.org
 # reply-to: help@example.org
 # email-domain-name: "@example.org"

@@ -49,7 +49,7 @@ def site_plan(site: Site, snapshots: Sequence[Snapshot]) -> SitePlan:
         plan.steps.append(
             Step(
                 f"Install it: `helm install gputally deploy/helm/gputally{context} -n gputally "
-                f"--create-namespace -f {path} --set image.repository=REPO,image.tag=TAG`"
+                f"--create-namespace -f {path} --set-string image.repository=REPO,image.tag=TAG`"
             )
         )
     return plan

@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import shutil
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -121,7 +122,11 @@ class SlurmSite:
             unless="labels",
         )
         yield from (Step(text, unless="labels") for text in self._slurm_conf_changes())
-        yield Step(f"Merge {_HOME}/prometheus.yml into your Prometheus' config.", unless="scraping")
+        yield Step(
+            f"Merge {_HOME}/prometheus.yml into your Prometheus' config, put rules.yaml beside "
+            "that, and reload it.",
+            unless="scraping",
+        )
         if not self._site.prometheus:
             yield Step("Set `prometheus` in config.yaml, or GPUTALLY_PROMETHEUS in secrets.env.")
 
@@ -137,13 +142,19 @@ class SlurmSite:
         if "Alloc" not in (flags := self._value("PrologFlags")):
             lines.append(f"PrologFlags={','.join(filter(None, [flags, 'Alloc']))}")
         if lines:
-            yield f"In slurm.conf, set {', '.join(f'`{line}`' for line in lines)}."
+            settings = ", ".join(f"`{line}`" for line in lines)
+            yield f"In every node's slurm.conf, set {settings}. Then run `scontrol reconfigure`."
 
     def _service_steps(self) -> Iterator[Step]:
-        needed = (str(self._site.program), self._folder or "", self._conf_file or "")
+        # A virtual environment only links to its Python, which may be root's own pyenv or conda.
+        python = os.path.realpath(sys.executable)
+        needed = (str(self._site.program), python, self._folder or "", self._conf_file or "")
         hidden = [path for path in needed if path.startswith(_HIDDEN_FROM_UNITS)]
         if hidden and self._has_systemd:
-            yield Step(f"The units cannot see {' or '.join(hidden)}. Use /opt, and mend the files.")
+            yield Step(
+                f"The services will not start, as they cannot see {' or '.join(hidden)}. Use one "
+                "under /opt or /usr, and mend any file above that names it."
+            )
         if not is_user("gputally"):
             yield Step("Add its user: `useradd --system -m -d /var/lib/gputally gputally`")
         if "jobs" in self._value("PrivateData"):
@@ -151,13 +162,18 @@ class SlurmSite:
                 "Before it first collects, let it see everybody's jobs: "
                 "`sacctmgr -i add user gputally account=root adminlevel=operator`"
             )
+        # Tokens come first: a server that has none prints a sign-in link into its log.
+        create = (
+            "runuser -u gputally -- env GPUTALLY_SERVE_TOKENS_FILE=/var/lib/gputally/tokens.json "
+            f"{shlex.quote(str(self._site.program))} token create"
+        )
+        yield Step(f"Make a token for http://localhost:8765: `{create} admin --admin`")
+        yield Step(
+            "Make one for Prometheus, and save it as gputally.token beside that server's config: "
+            f"`{create} prometheus --admin`"
+        )
         if self._has_systemd:
             yield Step("Start it: `systemctl enable --now gputally-collect gputally-serve`")
-        yield Step(
-            "Make a token for http://localhost:8765: `runuser -u gputally -- env "
-            "GPUTALLY_SERVE_TOKENS_FILE=/var/lib/gputally/tokens.json "
-            f"{shlex.quote(str(self._site.program))} token create admin --admin`"
-        )
 
 
 def _targets(snapshot: Snapshot) -> str:
