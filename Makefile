@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Each starts lab servers of its own, and spends part of its time waiting for them.
 WORKERS ?= 3
 BENCHMARKS ?= free alert parity telemetry health kubernetes collect stored_alert ledger web advice \
-	scale free_scale whatif hangs week statement inference
+	scale free_scale whatif hangs week statement inference demo
 
 .PHONY: demo quick quick-pytest test pytest slurm-core slurm-24.11 lint style types bench labs
 

@@ -28,7 +28,7 @@ from gputally.store.store import Store
 
 _REMEDY = "It was not touched. Give --store a new file."
 _FAULT_DAYS = 3  # The simulated exporters tell of no older fault.
-_SETTINGS = CollectSettings(keep_five_minutes=DAYS + 2)
+_SETTINGS = CollectSettings(keep_five_minutes=DAYS + 2, late_samples=0)
 
 
 def config_beside(store: Path) -> Path:

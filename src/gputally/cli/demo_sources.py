@@ -30,6 +30,7 @@ from gputally.sources.telemetry.feed import ExporterFeed
 from gputally.sources.telemetry.settings import TelemetrySettings
 
 _CHUNK_SECONDS = 3.5 * SECONDS_PER_DAY
+_PARTS_AHEAD = 3
 # A sample's length is judged by its neighbours, so two on each side are read with it.
 _SETTINGS = TelemetrySettings(stale_after=2 * SLOW_BEAT_SECONDS + 60)
 
@@ -52,19 +53,17 @@ class _Feed(ExporterFeed):
     def __init__(self, fleet: Fleet, remarks: Remarks) -> None:
         super().__init__(_SETTINGS, remarks, fleet.now)
         self._simulated = Exporters(fleet)
+        self._pool = ThreadPoolExecutor(1)
+        self._ahead: dict[tuple[Query, Window], Future[list[Samples]]] = {}
 
     def samples(self, query: Query, windows: Sequence[Window] | None) -> Iterator[Samples]:
-        """The next part is made while the collector stores this one."""
-        parts = [part for window in windows or () for part in steps(window, _CHUNK_SECONDS)]
-        with ThreadPoolExecutor(1) as pool:
-            earlier: Future[list[Samples]] | None = None
-            for part in parts:
-                latest = pool.submit(self._samples_of, query, part)
-                if earlier:
-                    yield from earlier.result()
-                earlier = latest
-            if earlier:
-                yield from earlier.result()
+        """The collector goes forward in time, so the next parts are made while it stores this."""
+        for part in (each for window in windows or () for each in steps(window, _CHUNK_SECONDS)):
+            later = steps(Window(part.end, self._now + 1), _CHUNK_SECONDS)[:_PARTS_AHEAD]
+            for each in (part, *later):
+                if each.seconds > 0 and (query, each) not in self._ahead:
+                    self._ahead[query, each] = self._pool.submit(self._samples_of, query, each)
+            yield from self._ahead.pop((query, part)).result()
 
     def _samples_of(self, query: Query, part: Window) -> list[Samples]:
         margin = _SETTINGS.stale_after

@@ -1,5 +1,6 @@
 import shlex
 import signal
+import sys
 import tempfile
 import threading
 import time
@@ -58,6 +59,7 @@ def command(no_serve: bool, store: str | None, host: str | None, port: int | Non
             stack.enter_context(tempfile.TemporaryDirectory(prefix="gputally-demo-")), "demo.db"
         )
         say("Simulating 30 days of two clusters, and collecting them.")
+        sys.setswitchinterval(0.0005)  # Or the collector waits for the simulator after each query.
         fleet = simulate(time.time())
         config = str(build_site(fleet, Path(path), progress_bar, with_facts=no_serve))
         hint = f"Any command reads the simulated fleet with --config {shlex.quote(config)}"
