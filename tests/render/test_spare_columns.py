@@ -40,6 +40,12 @@ def test_without_spares_columns_go_from_the_right_but_the_status_stays():
     assert " ".join(lines[3:]) == "A wider terminal, or `--table t -o csv`, also shows: Ccccccccc."
 
 
+def test_holders_wrap_between_one_another():
+    row = {"node": "a07", "holders": "4711 ann, 4712_7 bob, 4713 eve"}
+    lines = shown([Column("node"), Column("holders", Kind.HOLDERS)], row, 24)
+    assert [line[6:] for line in lines[2:]] == ["4711 ann,", "4712_7 bob,", "4713 eve"]
+
+
 def test_a_sentence_and_a_command_go_under_their_row_and_the_command_is_whole():
     command = "sbatch --partition=large --gres=gpu:h100:2 --cpus-per-task=8"
     columns = [Column("node"), Column("ask", Kind.PROSE, pasted=True)]

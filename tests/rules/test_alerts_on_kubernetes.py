@@ -169,6 +169,8 @@ def test_each_new_fault_reaches_the_operators_and_whoever_it_hit(ask, fleet, smt
     assert all("79" in smtp.text(n) and "<" not in smtp.text(n) for n in range(len(smtp.messages)))
     assert fail("b", 31) == []  # The program's own fault, and the first has been told.
     assert fail("c", 79) == ["eve@example.org", "ops@example.org"]
+    table = ask("alerts", "--table", "findings", saved=fleet.saved, config=config, output="table")
+    assert "xid 79" in table.stdout
 
 
 def test_a_mig_instance_counts_as_its_part_of_a_card(ask, fleet):

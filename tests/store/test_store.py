@@ -18,7 +18,7 @@ from gputally.store import store as store_module
 from gputally.store.leases import LeaseLostError, Leases
 from gputally.store.lines import AMOUNT_COLUMNS
 from gputally.store.store import FORMATS, Store
-from tests.collect.world import HOUR, T0, stored
+from tests.collect.world import HOUR, T0, World, node, stored
 from tests.slurm_text import NOW, row, sacct
 from tests.store.fixtures import make
 
@@ -121,6 +121,16 @@ def test_a_collector_that_has_lost_its_lease_writes_nothing(store_location):
     assert second.take(cluster) is None
     with pytest.raises(LeaseLostError), first.writing(cluster):
         pytest.fail("it was let in")
+
+
+def test_a_backfill_beside_a_collector_says_that_it_did_nothing(store_location):
+    site = World(nodes=[node("n1", 1)])
+    [first] = site.collect(store_location, at=1)
+    with closing((store := Store.for_writing(store_location)).database):
+        assert Leases(store, 60).take(store.clusters()[0]) is None
+        [regular], [backfill] = (site.collect(store_location, since=at) for at in (None, T0))
+    assert [each.status for each in (first, regular, backfill)] == ["ok", "standby", "standby"]
+    assert ["Nothing was filled" in each.detail for each in (regular, backfill)] == [False, True]
 
 
 @pytest.mark.parametrize(

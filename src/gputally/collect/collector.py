@@ -236,6 +236,8 @@ class _Pass:
         holder = leases.take(cluster)
         cluster = store.cluster_at(cluster.id)  # Its last holder may have just got further.
         status, detail = "standby", f"It is being collected by {holder}."
+        if self._insists and self._collector.fill_seconds is None:
+            detail += " Nothing was filled in: stop that collector, and run this again."
         if not holder and (ahead := (cluster.state.reached_at or 0) - self._now) > 0:
             status = "failed"
             detail = (

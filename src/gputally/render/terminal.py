@@ -164,7 +164,8 @@ def _stack(slot: Slot, text: str) -> list[str]:
     if display_width(text) <= slot.width:
         return [text]
     if slot.column.kind is Kind.HOLDERS:
-        return _wrapped_between(re.split(r"(?<=\),) ", text), " ", slot.width)
+        between = r"(?<=\),) " if "(" in text else r"(?<=,) "  # Brackets may hold commas too.
+        return _wrapped_between(re.split(between, text), " ", slot.width)
     if slot.column.kind is Kind.PROSE:
         return wrapped_lines(text, slot.width)
     return [cut(text, slot.width)]

@@ -275,6 +275,7 @@ def _finding_columns(rules: list[Rule]) -> list[Column]:
     shared = {column.name for column in _FINDING_COLUMNS}
     own = dict.fromkeys(name for rule in rules for name in rule.values() if name not in shared)
     typed = {each.name: replace(each, shown=False) for each in HANG_COLUMNS}
+    typed["fault"] = Column("fault", optional=True)  # A card has a finding for each.
     more = (typed.get(name) or Column(name, shown=False) for name in own if name[0] != "_")
     return [*_FINDING_COLUMNS, *more]
 
