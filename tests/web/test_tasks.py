@@ -186,6 +186,7 @@ def test_a_mail_advises_stopping_it_too(three_days_store, name, advice, command)
     mail = advice_for_mail(data, data.find(name))
     assert advice in mail
     assert mail.endswith(command)
+    assert "USD" not in mail  # No price is configured here, so any would be a cloud's.
     assert "Stop it" not in advice_for_mail(data, data.find("103"))
 
 
