@@ -137,6 +137,8 @@ class _Pass:
         self._now = now
         self._wanted = wanted
         self._insists = insists  # Its start was asked for, and is not just the default.
+        # A collector that keeps running must not read weeks again whenever it restarts.
+        self._is_backfill = insists and collector.fill_seconds is None
         self._began = time.monotonic()
         self._writers: list[ClusterWriter] = []
         self._before: dict[ClusterWriter, Window | None] = {}
@@ -236,7 +238,7 @@ class _Pass:
         holder = leases.take(cluster)
         cluster = store.cluster_at(cluster.id)  # Its last holder may have just got further.
         status, detail = "standby", f"It is being collected by {holder}."
-        if self._insists and self._collector.fill_seconds is None:
+        if self._is_backfill:
             detail += " Nothing was filled in: stop that collector, and run this again."
         if not holder and (ahead := (cluster.state.reached_at or 0) - self._now) > 0:
             status = "failed"
@@ -413,8 +415,7 @@ class _Pass:
                     if runs is not None:
                         self._fill_between_files(writer, step)
             for writer in writers if self._readings else ():
-                # A collector that keeps running must not read weeks again whenever it restarts.
-                whole = asked and self._collector.fill_seconds is None
+                whole = self._is_backfill and not self._resumes
                 due_again = [window] if whole else _gaps(writer, window)
                 writer.state.unread = joined([*writer.state.unread, *due_again])
         self._read_again()
@@ -456,9 +457,8 @@ class _Pass:
             return
         names = [each.cluster.name for each in self._writers] + [e.name for e in self._others]
         others = [name for name in names if name and name != writer.cluster.name]
-        again = self._insists and self._collector.fill_seconds is None
         reached = writer.state.servers_span.end if writer.state.servers_span else 0
-        since = self._wanted.start if again else reached - self._settings.late_samples
+        since = self._wanted.start if self._is_backfill else reached - self._settings.late_samples
         with self._remarks.tolerating("prometheus"):
             servers.refresh(writer, feed, others, since, deadline)
         servers.note_autoscalers(writer)
