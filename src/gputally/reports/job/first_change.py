@@ -42,9 +42,7 @@ def first_changes(data: Dataset, runs: Sequence[Run]) -> dict[tuple[str | None, 
 
 
 def _of_rightsize(data: Dataset, runs: Sequence[Run]) -> Iterator[_Change]:
-    with data.remarks.muted():
-        idle = idle_of(data, runs)
-    for run, row in idle:
+    for run, row in idle_of(data, runs):
         yield _Change(_IDLE, run, "rightsize", idle_text(row, data.prices.currency))
     for run, advice in advisor_of(data, runs, with_waits=False).for_each_run(runs):
         if text := change_in_brief(advice):

@@ -118,9 +118,8 @@ def label_of(advice: Advice) -> str:
 def advice_for_mail(data: Dataset, runs: Sequence[Run], most: int = _MOST_IN_A_MAIL) -> str:
     """For one owner's flagged runs. The history is read once for all the mails of a pass."""
     advisors = [*map(data.once(_advisors), dict.fromkeys(run.cluster for run in runs))]
-    with data.remarks.muted():
-        # That cost may be at a cloud's list price, which no mail gives.
-        idle = [(run, row | {"saved_cost_per_day": None}) for run, row in idle_of(data, runs)]
+    # That cost may be at a cloud's list price, which no mail gives.
+    idle = [(run, row | {"saved_cost_per_day": None}) for run, row in idle_of(data, runs)]
     advices = (
         each
         for advisor in advisors

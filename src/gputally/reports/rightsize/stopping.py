@@ -49,7 +49,8 @@ def idle_of(data: Dataset, runs: Sequence[Run]) -> Idle:
     old = data.now - _NEARLY_A_DAY_SECONDS
     holding = (run for run in runs if run.phase is Phase.HOLDING and run.cards)
     candidates = [run for run in holding if run.is_pod or (run.started_at or inf) <= old]
-    return _idle_workloads(data, candidates, data.window) if data.telemetry else []
+    with data.remarks.muted():  # Its notes are for `rightsize` to give.
+        return _idle_workloads(data, candidates, data.window) if data.telemetry else []
 
 
 def _idle_workloads(data: Dataset, holding: Sequence[Run], window: Window | None) -> Idle:
