@@ -118,14 +118,13 @@ class Server:
         logging.basicConfig(format="gputally: %(message)s")
         # With the default of 5 ms, a page waits that long for the GIL whenever a report is made.
         sys.setswitchinterval(0.001)
-        if self._has_store:
+        if self._has_store:  # Live systems are asked only when somebody wants to know.
             # The demo has loaded the reports' code already, so it is quicker than a new worker.
             if not self.service.is_demo:
                 self._start_workers_if_large()
             threading.Thread(target=self._watch_size, daemon=True).start()
-        # Live systems are asked only when somebody wants to know.
-        if self._has_store and FRONT_REPORTS:
-            threading.Thread(target=self._make_ahead, daemon=True).start()
+            if FRONT_REPORTS:
+                threading.Thread(target=self._make_ahead, daemon=True).start()
         try:
             with suppress(KeyboardInterrupt):
                 self._uvicorn.run([self._socket])
@@ -141,7 +140,7 @@ class Server:
     def _make_ahead(self) -> None:
         """The page that a visitor sees first does not share the processor with the others."""
         self.service.make_ready(FRONT_REPORTS[0][0])
-        if not self.service.workers:
+        if self.service.is_demo:
             self._start_workers_if_large()
         for names in FRONT_REPORTS:
             arguments = (names, self.stopped)
